@@ -1,0 +1,56 @@
+"""Finds the extension's builds, one per instruction set, and picks the widest that can run."""
+
+import os
+import platform
+import warnings
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch  # First, so that the extension shares the OpenMP runtime that torch loads.
+
+
+@cache
+def _load(name: str) -> ModuleType:
+    return import_module(f"{__package__}._kernels_{name}")
+
+
+def _find() -> tuple[tuple[str, ...], str]:
+    narrowest = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "baseline"
+    try:
+        return (*_load(narrowest).wider_builds(), narrowest), ""
+    except ImportError as error:
+        return (), (
+            f"Lengthwise's C++ kernels did not load ({error}). "
+            "Install GCC or Clang and reinstall Lengthwise to build them."
+        )
+
+
+SUPPORTED, WHY_UNAVAILABLE = _find()
+
+
+def instruction_set() -> str:
+    """The build in use: the widest supported, unless LENGTHWISE_ISA names another."""
+    if not SUPPORTED:
+        raise RuntimeError(WHY_UNAVAILABLE)
+    name = os.environ.get("LENGTHWISE_ISA") or SUPPORTED[0]
+    if name not in SUPPORTED:
+        raise ValueError(
+            f"LENGTHWISE_ISA is {name!r}, but this machine runs {', '.join(SUPPORTED)}"
+        )
+    return name
+
+
+def kernels() -> ModuleType:
+    return _load(instruction_set())
+
+
+@cache
+def _warn_once() -> None:
+    warnings.warn(f"Using the slower torch backend. {WHY_UNAVAILABLE}", stacklevel=2)
+
+
+def available_or_warn() -> bool:
+    if not SUPPORTED and not torch.compiler.is_compiling():
+        _warn_once()
+    return bool(SUPPORTED)

@@ -1,0 +1,138 @@
+"""The curvature-conditioned query as torch operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.ops.moments import KeyMoments
+from lengthwise.ops.native.arrays import (
+    add_token_axis,
+    capsules,
+    contiguous_in_place,
+    offsets,
+    readable,
+    result,
+)
+from lengthwise.ops.native.builds import kernels
+
+
+def ccq(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    centered: bool,
+    sums: tuple[Tensor, Tensor],
+    count: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = map(readable, (q, k, strength))
+    # The count is copied because a later step may change it in place before the backward pass.
+    out, second, first = _forward(
+        *inputs, *sums, count.clone(), mask, offsets(cu_seqlens), centered
+    )
+    return out.to(q.dtype), second, first
+
+
+def ccq_step(
+    q: Tensor, k: Tensor, strength: Tensor, centered: bool, moments: KeyMoments, mask: Tensor | None
+) -> Tensor:
+    out: Tensor = _step(*map(readable, (q, k, strength)), *moments._tensors(), mask, centered)
+    return out.to(q.dtype)
+
+
+def _rows(*sums: Tensor) -> list[Tensor]:
+    """[N, H, D] as the kernels take it: one contiguous row per head."""
+    return [x.contiguous().unsqueeze(2) for x in sums]
+
+
+def _fresh(*tensors: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors]
+
+
+@torch.library.custom_op("lengthwise::ccq", mutates_args=(), device_types="cpu")
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    centered: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, final = result(q, mask), _fresh(second, first)
+    kernels().ccq_forward(
+        capsules(q, k, strength, *_rows(second, first), count, mask, cu_seqlens, centered),
+        capsules(out, *_rows(*final)),
+        torch.get_num_threads(),
+    )
+    return out, final[0], final[1]
+
+
+@torch.library.custom_op("lengthwise::ccq_backward", mutates_args=(), device_types="cpu")
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    centered: bool,
+    d_out: Tensor,
+    d_second: Tensor,
+    d_first: Tensor,
+) -> list[Tensor]:
+    d_inputs, d_sums = [result(x, mask) for x in (q, k, strength)], _fresh(second, first)
+    kernels().ccq_backward(
+        capsules(q, k, strength, *_rows(second, first), count, mask, cu_seqlens, centered),
+        capsules(d_out, *_rows(d_second, d_first)),
+        capsules(*d_inputs, *_rows(*d_sums)),
+        torch.get_num_threads(),
+    )
+    return d_inputs + d_sums
+
+
+@torch.library.custom_op(
+    "lengthwise::ccq_step", mutates_args=["second", "first", "pending", "count"], device_types="cpu"
+)
+def _step(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    pending: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    centered: bool,
+) -> Tensor:
+    out = result(q, mask)
+    tokens = map(add_token_axis, (q, k, strength))
+    with contiguous_in_place(second, first, pending) as (second, first, pending):
+        kernels().ccq_step(
+            capsules(*tokens, *_rows(second, first), count, add_token_axis(mask), None, centered),
+            *capsules(out[:, None], pending),
+            torch.get_num_threads(),
+        )
+    count += 1 if mask is None else mask
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    *tensors, ctx.centered = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*ctx.saved_tensors, ctx.centered, *gradients), *[None] * 4
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_fake(lambda q, k, strength, second, first, *_: tuple(_fresh(q, second, first)))
+_backward.register_fake(lambda *args: _fresh(*args[:5]))
+_step.register_fake(lambda q, *_: q.new_empty(q.shape))
