@@ -1,4 +1,4 @@
-"""Small inputs whose answers can be worked out by hand. Each is a fault that kernels tend to have."""
+"""Small inputs with answers worked out on paper. Each is a fault that kernels tend to have."""
 
 import math
 

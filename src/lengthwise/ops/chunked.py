@@ -62,7 +62,7 @@ def _chunks(x: Tensor) -> Tensor:
     while size < CHUNK and size < length:
         size *= 2
     x = F.pad(x, (0, 0, 0, 0, 0, -length % size))
-    return x.unflatten(1, (x.shape[1] // size, size)).permute(1, 0, 3, 2, 4).contiguous()
+    return torch.unflatten(x, 1, (x.shape[1] // size, size)).permute(1, 0, 3, 2, 4).contiguous()
 
 
 def _tokens(x: Tensor, length: int) -> Tensor:

@@ -25,7 +25,7 @@ def unpack(triangle: Tensor, size: int) -> Tensor:
     i = torch.arange(size, device=triangle.device)
     row, column = torch.maximum(i[:, None], i), torch.minimum(i[:, None], i)
     index = row * (row + 1) // 2 + column
-    return triangle.index_select(-1, index.flatten()).unflatten(-1, (size, size))
+    return torch.unflatten(triangle.index_select(-1, index.flatten()), -1, (size, size))
 
 
 class DenseMoments(NamedTuple):
@@ -33,7 +33,7 @@ class DenseMoments(NamedTuple):
 
     second_moment: Tensor  # C, [N, H, K, K]
     mean: Tensor  # μ, [N, H, K]
-    count: Tensor  # t, [N]
+    count: Tensor  # type: ignore[assignment]  # t, [N]; it hides tuple.count
 
 
 @dataclass(frozen=True, eq=False)

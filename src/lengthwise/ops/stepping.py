@@ -27,5 +27,5 @@ def run_step(step: Callable[[], Tensor], q: Tensor, *others: Tensor | None) -> T
         output = step()
     tracked = [x for x in (q, *others) if x is not None and x.requires_grad]
     if tracked and torch.is_grad_enabled():
-        output = _RefuseBackward.apply(output, *tracked)
+        output = _RefuseBackward.apply(output, *tracked)  # type: ignore[no-untyped-call]
     return output

@@ -62,7 +62,7 @@ def _sequences(q: Tensor, cu_seqlens: Tensor | None) -> int:
 
 
 def _slabs(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
-    """Into how many tasks to split a head's value columns, so that few heads still fill all threads."""
+    """The tasks that share a head's value columns, so that few heads still fill all threads."""
     threads, heads = torch.get_num_threads(), _sequences(q, cu_seqlens) * v.shape[2]
     if heads >= 2 * threads:
         return 1

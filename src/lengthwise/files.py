@@ -1,0 +1,87 @@
+"""Writes that either finish or leave the old content, and reads that name what is damaged."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lengthwise.errors import UserError
+
+PARTIAL = ".partial"
+
+PathLike = str | os.PathLike[str]
+
+
+def path_list(given: PathLike | Iterable[PathLike] | None) -> list[str]:
+    """One path may stand for a list of one."""
+    return [
+        os.fspath(p) for p in ([given] if isinstance(given, str | os.PathLike) else given or [])
+    ]
+
+
+def _beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = _beside(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A draft folder that takes the place of `path` only once the block has finished."""
+    draft, old = _beside(path), _beside(path)
+    draft.mkdir()
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _sync(file)
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+    finally:
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear what a killed process left. Call it only while holding the folder's lock."""
+    for draft in list(folder.glob(f".*{PARTIAL}")):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
+
+
+def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{where} must hold a JSON object.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_object(path.read_bytes(), path)

@@ -1,0 +1,54 @@
+"""What this machine has, and which precision is fastest on it."""
+
+import platform
+from importlib.metadata import version
+from typing import Literal
+
+import torch
+
+from lengthwise.errors import UserError, first_line
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def pick_device(name: str) -> torch.device:
+    """The named device; "auto" is an accelerator if there is one."""
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"Cannot use the device {name!r}: {first_line(error)}") from None
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether bf16 products run in hardware. Emulated, they are many times slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if device.type != "cpu":
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(device))
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
+        return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+    return f"{device.type} ({platform.machine()})"
+
+
+def versions() -> dict[str, str]:
+    packages = ["lengthwise", "torch", "transformers", "accelerate", "tokenizers"]
+    return {"python": platform.python_version(), **{name: version(name) for name in packages}}

@@ -1,0 +1,14 @@
+"""The transformers model. Importing this registers it with the Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from lengthwise.models.backbone import LengthwiseModel
+from lengthwise.models.cache import LengthwiseCache
+from lengthwise.models.causal_lm import LengthwiseForCausalLM
+from lengthwise.models.config import LengthwiseConfig
+
+__all__ = ["LengthwiseCache", "LengthwiseConfig", "LengthwiseForCausalLM", "LengthwiseModel"]
+
+AutoConfig.register(LengthwiseConfig.model_type, LengthwiseConfig, exist_ok=True)
+AutoModel.register(LengthwiseConfig, LengthwiseModel, exist_ok=True)
+AutoModelForCausalLM.register(LengthwiseConfig, LengthwiseForCausalLM, exist_ok=True)

@@ -1,0 +1,78 @@
+"""What a model carries from one call to the next."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+class LengthwiseCache:
+    """The state of every layer. A call to the model advances it in place: `copy` it to keep it."""
+
+    # What transformers asks of a cache.
+    is_compileable = False
+    is_croppable = False
+
+    def __init__(self) -> None:
+        self.states: list[Any] = []
+        self.length = 0
+        self.attention = True  # whether the model had its attention on
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The number of positions seen, pads included."""
+        return self.length
+
+    @property
+    def batch_size(self) -> int:
+        return next((x.shape[0] for x in self._tensors()), 0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._tensors())
+
+    def copy(self) -> "LengthwiseCache":
+        """An independent cache, for reusing a long prefix. It is detached from autograd."""
+        other = LengthwiseCache()
+        other.states, other.length = self._map(lambda x: x.detach().clone()), self.length
+        other.attention = self.attention
+        return other
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "LengthwiseCache":
+        return self.copy()
+
+    def reset(self) -> None:
+        self.states, self.length = [], 0
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Keep these rows, each as its own copy."""
+        self.states = self._map(lambda x: x.index_select(0, beam_idx.to(x.device)))
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(self.batch_size).repeat_interleave(repeats))
+
+    def crop(self, length: int) -> None:
+        """Refuses to remove tokens. As in transformers, a negative number counts from the end."""
+        if length != 0 and length < self.length:
+            refuse_rollback()
+
+    def activate_past_recording(self, **options: object) -> NoReturn:
+        refuse_rollback()
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for x in pytree.tree_leaves(self.states) if isinstance(x, Tensor)]
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> list[Any]:
+        return list(pytree.tree_map_only(Tensor, function, self.states))
+
+
+def refuse_rollback() -> NoReturn:
+    raise ValueError(
+        "A recurrent state cannot be rolled back, so cropping a cache and assisted or "
+        "prompt-lookup decoding are not supported. Keep a cache.copy() from the earlier position."
+    )

@@ -1,0 +1,136 @@
+"""The configuration of `LengthwiseForCausalLM`."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+from transformers import PreTrainedConfig
+
+from lengthwise.errors import UserError, check_version, suggest
+from lengthwise.models.layers import blocks, check_layers
+from lengthwise.nn.basics import INIT_STD
+from lengthwise.settings import Settings, validate
+
+FORMAT_VERSION = 1
+
+# What transformers and its ecosystem pass to a config besides its declared fields.
+_FRAMEWORK_KEYS = {
+    *("model_type", "name_or_path", "torch_dtype", "num_labels", "output_attentions", "auto_map"),
+    *("attn_implementation", "experts_implementation", "quantization_config", "per_layer_config"),
+}
+
+
+class Architecture(Settings):
+    """The shape of a model, apart from its vocabulary."""
+
+    hidden_size: PositiveInt = 256
+    layers: list[Any] = [{"mixer": "gated_deltanet", "repeat": 4}]
+    intermediate_size: PositiveInt | None = None
+    norm_eps: PositiveFloat = 1e-6
+    init_std: PositiveFloat = INIT_STD
+    embedding_std: PositiveFloat = INIT_STD
+    tie_word_embeddings: bool = False
+
+
+class _Fields(Architecture):
+    vocab_size: PositiveInt
+    ccq_enabled: bool
+    attention_enabled: bool
+    training_length: PositiveInt | None
+
+
+class LengthwiseConfig(PreTrainedConfig):
+    """A model as a list of layers. Unknown keys are errors.
+
+    Args:
+        layers: Entries such as ``{"mixer": "gla", "ccq": True, "repeat": 3}``, or
+            ``{"parallel": [stack, stack]}`` for the sum of several stacks.
+        intermediate_size: The MLPs' width. Defaults to ⅔ · 4 · hidden_size, rounded up to 256.
+        init_std, embedding_std: The spread that projections and embeddings start with.
+        ccq_enabled: False runs a CCQ model with the correction off.
+        attention_enabled: False skips every attention block, as in delayed attention training.
+        training_length: The longest sequence in training. It limits nothing; reports mark it.
+    """
+
+    model_type = "lengthwise"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int = 32000,
+        hidden_size: int = 256,
+        layers: Sequence[Mapping[str, Any]] | None = None,
+        intermediate_size: int | None = None,
+        norm_eps: float = 1e-6,
+        init_std: float = INIT_STD,
+        embedding_std: float = INIT_STD,
+        tie_word_embeddings: bool = False,
+        ccq_enabled: bool = True,
+        attention_enabled: bool = True,
+        training_length: int | None = None,
+        use_cache: bool = True,
+        bos_token_id: int | None = None,
+        eos_token_id: int | list[int] | None = None,
+        pad_token_id: int | None = None,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        check_version(format_version, FORMAT_VERSION, "This model's config")
+        for key in _unknown(kwargs):
+            raise UserError(f"Unknown config key {key}. {suggest(key, _own_keys())}")
+        given = {
+            "vocab_size": vocab_size,
+            "hidden_size": hidden_size,
+            "layers": Architecture().layers if layers is None else layers,
+            "intermediate_size": intermediate_size,
+            "norm_eps": norm_eps,
+            "init_std": init_std,
+            "embedding_std": embedding_std,
+            "tie_word_embeddings": tie_word_embeddings,
+            "ccq_enabled": ccq_enabled,
+            "attention_enabled": attention_enabled,
+            "training_length": training_length,
+        }
+        fields = validate(_Fields, given)
+        self.format_version = FORMAT_VERSION
+        self.vocab_size, self.hidden_size = fields.vocab_size, fields.hidden_size
+        self.layers = check_layers(fields.layers, fields.hidden_size)
+        default_width = 256 * -(-(8 * self.hidden_size // 3) // 256)
+        self.intermediate_size = fields.intermediate_size or default_width
+        self.norm_eps, self.tie_word_embeddings = fields.norm_eps, fields.tie_word_embeddings
+        self.init_std, self.embedding_std = fields.init_std, fields.embedding_std
+        self.ccq_enabled, self.training_length = fields.ccq_enabled, fields.training_length
+        self.attention_enabled, self.use_cache = fields.attention_enabled, use_cache
+        self.bos_token_id, self.eos_token_id = bos_token_id, eos_token_id
+        self.pad_token_id = pad_token_id
+        super().__init__(**kwargs)
+
+    @property
+    def num_hidden_layers(self) -> int:
+        return sum(1 for _ in blocks(self.layers))
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Other tools add keys of their own to a saved config. They are kept, with a warning."""
+        extras = {key: config_dict[key] for key in _unknown(config_dict)}
+        known = {key: value for key, value in config_dict.items() if key not in extras}
+        check_version(known.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "The config")
+        result = super().from_dict(known, **kwargs)
+        if extras:
+            warnings.warn(f"Lengthwise does not use the config keys {sorted(extras)}", stacklevel=2)
+            (result[0] if isinstance(result, tuple) else result).update(extras)
+        return result
+
+
+def _own_keys() -> list[str]:
+    return [key for key in inspect.signature(LengthwiseConfig).parameters if key != "kwargs"]
+
+
+def _unknown(values: Mapping[str, Any]) -> list[str]:
+    declared = (field.name for field in dataclasses.fields(PreTrainedConfig))
+    known = {*_own_keys(), *declared, *_FRAMEWORK_KEYS}
+    return [key for key in values if key not in known and not key.startswith("_")]

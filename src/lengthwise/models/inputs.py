@@ -1,0 +1,55 @@
+"""transformers' ways of describing a batch, turned into the mixers' mask and offsets."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from lengthwise.models.cache import LengthwiseCache
+
+# transformers renamed the cache, in arguments and outputs alike, during its 5.x releases.
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
+CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+
+
+def given_cache(cache: object, past_key_values: object) -> LengthwiseCache | None:
+    if cache is not None and past_key_values is not None:
+        raise ValueError("cache and past_key_values are one argument: pass only one")
+    given = past_key_values if cache is None else cache
+    if given is not None and not isinstance(given, LengthwiseCache):
+        raise TypeError(f"cache must be a LengthwiseCache, got {type(given).__name__}")
+    return given
+
+
+def token_mask(attention_mask: Tensor | None, x: Tensor, past: int) -> Tensor | None:
+    """The mask of the new tokens x. It may be given with or without the `past` cached ones."""
+    if attention_mask is None:
+        return None
+    batch, length = x.shape[:2]
+    if attention_mask.shape not in [(batch, length), (batch, past + length)]:
+        raise ValueError(
+            f"attention_mask must have shape [{batch}, {past + length}], for {past} cached and "
+            f"{length} new tokens, got {list(attention_mask.shape)}"
+        )
+    mask = attention_mask[:, -length:].bool()
+    return None if not torch.compiler.is_compiling() and mask.all() else mask
+
+
+def packed_offsets(position_ids: Tensor | None, x: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Padding-free collators mark each new document by restarting its positions at 0.
+
+    Positions mean nothing else here: each mixer counts its own.
+    """
+    if position_ids is None:
+        return None
+    batch, length = x.shape[:2]
+    restarts = position_ids[:, -length:].expand(batch, length) == 0
+    earlier = torch.ones_like(restarts) if mask is None else mask
+    restarts = restarts & earlier & (earlier.cumsum(1) > 1)
+    if not restarts.any():
+        return None
+    if batch != 1:
+        raise ValueError("position_ids restart inside a row: pack the documents in a single row")
+    starts = restarts[0].nonzero()[:, 0]
+    return torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), length)])

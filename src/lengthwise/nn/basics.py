@@ -1,0 +1,71 @@
+"""Projections, norms and the MLP.
+
+Every module of `lengthwise.nn` initialises its own parameters, and only those, in
+`reset_parameters`. So a layer starts alike alone, in a model, and after `to_empty`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.ops.precision import widen
+
+INIT_STD = 0.02
+
+
+class Linear(nn.Linear):
+    init_std = INIT_STD
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.init_std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Embedding(nn.Embedding):
+    init_std = INIT_STD
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.init_std)
+
+
+class RMSNorm(nn.Module):
+    """x / rms(x) · weight over the last axis, times SiLU(gate) if given. Computed in fp32.
+
+    With `groups`, each equal part of the axis has its own rms.
+    """
+
+    def __init__(self, size: int, eps: float, groups: int = 1) -> None:
+        super().__init__()
+        self.eps, self.groups = eps, groups
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        if self.groups == 1:
+            y = F.rms_norm(widen(x), self.weight.shape, widen(self.weight), self.eps)
+        else:
+            parts = split_heads(widen(x), self.groups)
+            y = F.rms_norm(parts, parts.shape[-1:], None, self.eps).flatten(-2) * self.weight
+        return (y if gate is None else y * F.silu(widen(gate))).to(x.dtype)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden_size, intermediate_size)
+        self.up_proj = Linear(hidden_size, intermediate_size)
+        self.down_proj = Linear(intermediate_size, hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return y
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return torch.unflatten(x, -1, (heads, x.shape[-1] // heads))

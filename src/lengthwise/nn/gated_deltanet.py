@@ -1,0 +1,97 @@
+"""Gated DeltaNet (arXiv:2412.06464), with flash-linear-attention's parameter names."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.convolution import ShortConvolution
+from lengthwise.nn.curvature import CCQOptions
+from lengthwise.nn.decay import reset_decay
+from lengthwise.nn.linear_mixer import LinearMixer, LinearState
+from lengthwise.nn.mixer import Call, divide, require_positive
+from lengthwise.ops.precision import unit, widen
+
+
+class GatedDeltaNet(LinearMixer):
+    """The gated delta rule on unit queries and keys, between a convolution and a gated norm.
+
+    Args:
+        head_dim: The size of a key head. Defaults to ``hidden_size / num_heads``.
+        expand_v: The size of a value head, as a multiple of `head_dim`.
+        num_v_heads: A multiple of `num_heads`, and by default equal to it.
+        use_gate: Whether the normalised output is gated.
+        allow_neg_eigval: Doubles β, so that a write can flip the sign of what is stored.
+        ccq: True, or the options of `CCQ`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int = 4,
+        *,
+        head_dim: int | None = None,
+        expand_v: float = 2.0,
+        num_v_heads: int | None = None,
+        use_gate: bool = True,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        allow_neg_eigval: bool = False,
+        ccq: bool | CCQOptions | None = None,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        if head_dim is None:
+            head_dim = divide(hidden_size, "hidden_size", num_heads, "num_heads")
+        value_heads = num_heads if num_v_heads is None else num_v_heads
+        require_positive(head_dim=head_dim, num_heads=num_heads, num_v_heads=value_heads)
+        divide(value_heads, "num_v_heads", num_heads, "num_heads")
+        keys = num_heads * head_dim
+        values = value_heads * head_dim * expand_v
+        value_size = divide(values, "num_v_heads · head_dim · expand_v", value_heads, "num_v_heads")
+        values = value_heads * value_size
+        super().__init__(hidden_size, num_heads, head_dim, ccq)
+        self.num_v_heads, self.use_short_conv = value_heads, use_short_conv
+        self.allow_neg_eigval = allow_neg_eigval
+
+        self.q_proj = Linear(hidden_size, keys)
+        self.k_proj = Linear(hidden_size, keys)
+        self.v_proj = Linear(hidden_size, values)
+        self.a_proj = Linear(hidden_size, value_heads)
+        self.b_proj = Linear(hidden_size, value_heads)
+        self.A_log = nn.Parameter(torch.empty(value_heads))
+        self.dt_bias = nn.Parameter(torch.empty(value_heads))
+        if use_short_conv:
+            self.q_conv1d = ShortConvolution(keys, conv_size, conv_bias)
+            self.k_conv1d = ShortConvolution(keys, conv_size, conv_bias)
+            self.v_conv1d = ShortConvolution(values, conv_size, conv_bias)
+        self.g_proj = Linear(hidden_size, values) if use_gate else None
+        self.o_norm = RMSNorm(value_size, norm_eps)
+        self.o_proj = Linear(values, hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)
+
+    def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        histories: tuple[Tensor, ...] = ()
+        if self.use_short_conv:
+            pairs = [(self.q_conv1d, q), (self.k_conv1d, k), (self.v_conv1d, v)]
+            (q, k, v), histories = self.convolve(pairs, state, call)
+        else:
+            q, k, v = F.silu(q), F.silu(k), F.silu(v)
+        q, k = split_heads(q, self.num_heads), split_heads(k, self.num_heads)
+        v = split_heads(v, self.num_v_heads)
+
+        g = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
+        beta = widen(self.b_proj(x)).sigmoid() * (2 if self.allow_neg_eigval else 1)
+        q, moments = (
+            (unit(q).to(v.dtype), None) if self.ccq is None else self.clean(q, k, state, call)
+        )
+        o, memory = self.recall([q, unit(k).to(v.dtype), v, g, beta], state, call)
+
+        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
+        return self.o_proj(self.o_norm(o, gate).flatten(-2)), LinearState(
+            memory, histories, moments
+        )

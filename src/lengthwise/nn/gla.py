@@ -1,0 +1,107 @@
+"""Gated linear attention (arXiv:2312.06635), with flash-linear-attention's parameter names."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.convolution import ShortConvolution
+from lengthwise.nn.curvature import CCQOptions
+from lengthwise.nn.linear_mixer import LinearMixer, LinearState
+from lengthwise.nn.mixer import Call, divide, require_choice, require_positive
+from lengthwise.ops.precision import widen
+
+
+class Hedgehog(nn.Linear):
+    """The feature map of arXiv:2402.04347: softmax([2y, −2y]), with y = x at the start."""
+
+    def reset_parameters(self) -> None:
+        nn.init.eye_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = 2 * super().forward(input)
+        return widen(torch.cat([y, -y], -1)).softmax(-1).to(y.dtype)
+
+
+class GatedLinearAttention(LinearMixer):
+    """Linear attention whose memory fades at a rate that each token chooses.
+
+    Args:
+        expand_k, expand_v: The width of all keys and of all values, as multiples of `hidden_size`.
+        decay: One rate for each key "channel", or one for each "head".
+        feature_map: "hedgehog" maps queries and keys to positive features of twice the size.
+        use_output_gate: Whether the normalised output is gated.
+        gate_low_rank_dim, gate_logit_normalizer: g = logsigmoid(W₂ W₁ x + b) / normalizer.
+        ccq: True, or the options of `CCQ`. It also normalises the query, which plain GLA does not.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int = 4,
+        *,
+        expand_k: float = 0.5,
+        expand_v: float = 1.0,
+        decay: Literal["channel", "head"] = "channel",
+        feature_map: Literal["hedgehog"] | None = None,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        use_output_gate: bool = True,
+        gate_low_rank_dim: int = 16,
+        gate_logit_normalizer: int = 16,
+        ccq: bool | CCQOptions | None = None,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        require_choice("decay", decay, ("channel", "head"))
+        require_choice("feature_map", feature_map, ("hedgehog", None))
+        require_positive(
+            gate_low_rank_dim=gate_low_rank_dim, gate_logit_normalizer=gate_logit_normalizer
+        )
+        head_dim = divide(hidden_size * expand_k, "hidden_size · expand_k", num_heads, "num_heads")
+        value_size = divide(
+            hidden_size * expand_v, "hidden_size · expand_v", num_heads, "num_heads"
+        )
+        keys, values = num_heads * head_dim, num_heads * value_size
+        super().__init__(hidden_size, num_heads, 2 * head_dim if feature_map else head_dim, ccq)
+        self.decay, self.gate_logit_normalizer = decay, gate_logit_normalizer
+        self.use_short_conv = use_short_conv
+
+        self.q_proj = Linear(hidden_size, keys)
+        self.k_proj = Linear(hidden_size, keys)
+        self.v_proj = Linear(hidden_size, values)
+        if use_short_conv:
+            self.q_conv1d = ShortConvolution(keys, conv_size, conv_bias)
+            self.k_conv1d = ShortConvolution(keys, conv_size, conv_bias)
+            self.v_conv1d = ShortConvolution(values, conv_size, conv_bias)
+        self.feature_map = Hedgehog(head_dim, head_dim) if feature_map else None
+        rates = num_heads * (self.key_size if decay == "channel" else 1)
+        self.gk_proj = nn.Sequential(
+            Linear(hidden_size, gate_low_rank_dim), Linear(gate_low_rank_dim, rates, bias=True)
+        )
+        self.g_proj = Linear(hidden_size, values) if use_output_gate else None
+        self.g_norm_swish_gate = RMSNorm(value_size, norm_eps)
+        self.o_proj = Linear(values, hidden_size)
+
+    def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        histories: tuple[Tensor, ...] = ()
+        if self.use_short_conv:
+            pairs = [(self.q_conv1d, q), (self.k_conv1d, k), (self.v_conv1d, v)]
+            (q, k, v), histories = self.convolve(pairs, state, call)
+        q, k, v = (split_heads(y, self.num_heads) for y in (q, k, v))
+        if self.feature_map is not None:
+            q, k = self.feature_map(q), self.feature_map(k)
+
+        g = F.logsigmoid(widen(self.gk_proj(x))) / self.gate_logit_normalizer
+        if self.decay == "channel":
+            g = split_heads(g, self.num_heads)
+        q, moments = self.clean(q, k, state, call)
+        o, memory = self.recall([q, k, v, g], state, call)
+
+        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_heads)
+        y = self.o_proj(self.g_norm_swish_gate(o, gate).flatten(-2))
+        return y, LinearState(memory, histories, moments)

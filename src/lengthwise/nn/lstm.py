@@ -1,0 +1,88 @@
+"""An LSTM that skips masked tokens and restarts inside a packed row, on torch's fused kernel."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.nn.mixer import Call, Mixer, check_rows
+from lengthwise.ops.packing import Tensors, run_rows
+from lengthwise.ops.precision import no_autocast, widen
+
+# A gate's input at which sigmoid is exactly 0 or 1.
+SATURATED = 1e4
+
+
+@dataclass(frozen=True, eq=False)
+class LSTMState:
+    hidden: Tensor  # [N, D]
+    cell: Tensor  # [N, D]
+
+
+torch.export.register_dataclass(LSTMState, serialized_type_name="lengthwise.nn.LSTMState")
+
+
+class LSTM(Mixer[LSTMState]):
+    """One layer of `torch.nn.LSTM`, with its parameter names and initialisation. Runs in fp32."""
+
+    state_type = LSTMState
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(hidden_size)
+        self.weight_ih_l0 = nn.Parameter(torch.empty(4 * hidden_size, hidden_size))
+        self.weight_hh_l0 = nn.Parameter(torch.empty(4 * hidden_size, hidden_size))
+        self.bias_ih_l0 = nn.Parameter(torch.empty(4 * hidden_size))
+        self.bias_hh_l0 = nn.Parameter(torch.empty(4 * hidden_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.hidden_size**-0.5
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def mix(self, x: Tensor, state: LSTMState | None, call: Call) -> tuple[Tensor, LSTMState]:
+        wide = widen(x)
+        if state is None:
+            state = LSTMState(*wide.new_zeros(2, call.sequences, self.hidden_size))
+        check_rows(state.hidden, call)
+        start = [state.hidden, state.cell]
+        end: Tensors
+        with no_autocast(x):
+            if call.mask is None and call.cu_seqlens is None:
+                y, end = self._run(wide, widen(self.weight_ih_l0), start)
+            else:
+                y, end = run_rows(self._run_masked, [wide], start, call.mask, call.cu_seqlens)
+        return y.to(x.dtype), LSTMState(*end)
+
+    def _run(self, x: Tensor, input_weight: Tensor, start: Tensors) -> tuple[Tensor, Tensors]:
+        weights = [input_weight, *map(widen, (self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0))]
+        y, hidden, cell = torch.lstm(
+            x,
+            [part[None].contiguous() for part in start],
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=False,
+            batch_first=True,
+        )
+        return y, [hidden[0], cell[0]]
+
+    def _run_masked(self, inputs: Tensors, start: Tensors, real: Tensor) -> tuple[Tensor, Tensors]:
+        """Move each row's pads to its end, and hold the cell while they pass.
+
+        An extra input channel marks the pads. Its weights shut the input gate and open the forget
+        gate, so the fused kernel's final cell is the one after the last real token.
+        """
+        (x,), size = inputs, self.hidden_size
+        order = real.argsort(dim=1, descending=True, stable=True)[..., None]
+        marked = torch.cat([x, (~real)[..., None].to(x.dtype)], -1).take_along_dim(order, 1)
+        hold = x.new_tensor([-SATURATED, SATURATED, 0, 0]).repeat_interleave(size)
+        weight = torch.cat([widen(self.weight_ih_l0), hold[:, None]], 1)
+        y, (_, cell) = self._run(marked, weight, start)
+        lengths = real.sum(1)[:, None]
+        last = y.take_along_dim(F.relu(lengths - 1)[..., None], 1)[:, 0]
+        hidden = torch.where(lengths > 0, last, start[0])
+        return y.take_along_dim(order.argsort(1), 1), [hidden, cell]

@@ -1,0 +1,106 @@
+"""What every mixer has in common. Shapes: B batch, T tokens, N sequences, D hidden size."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.ops import checks
+from lengthwise.ops.packing import keep
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the tokens of one call are laid out, and whether its state may be overwritten."""
+
+    mask: Tensor | None
+    cu_seqlens: Tensor | None
+    sequences: int
+    inplace: bool
+
+
+class Mixer(nn.Module, Generic[State]):
+    """A causal map from [B, T, D] to [B, T, D] that can stop and go on from a state.
+
+    A state is a pytree whose tensors all have the N sequences as their first axis.
+    """
+
+    state_type: type[State]
+    output_name = "o_proj"  # the projection that the output leaves through
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        require_positive(hidden_size=hidden_size)
+        self.hidden_size = hidden_size
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        *,
+        inplace: bool = False,
+    ) -> tuple[Tensor, State]:
+        """Mix the tokens of x, and return them with the state after the last.
+
+        Args:
+            x: ``[B, T, D]``.
+            state: What an earlier call returned, or None to start afresh.
+            mask: ``[B, T]`` bool. A false token does not exist, and its output is zero.
+            cu_seqlens: The N + 1 offsets of sequences packed in one row (B = 1).
+            inplace: Allow `state` to be overwritten, which makes one-token decoding faster.
+        """
+        checks.tensor("x", x, {"B": None, "T": None, "D": self.hidden_size}, checks.FLOATS, None)
+        if x.shape[1] == 0:
+            raise ValueError("x must hold at least one token")
+        checks.mask(mask, {"B": x.shape[0], "T": x.shape[1]}, x.device)
+        if state is not None and not isinstance(state, self.state_type):
+            wanted, got = self.state_type.__name__, type(state).__name__
+            raise TypeError(f"state must be the {wanted} that this mixer returned, got {got}")
+        call = Call(mask, cu_seqlens, checks.sequences(cu_seqlens, x), inplace)
+        y, state = self.mix(keep(x, mask), state, call)
+        return keep(y, mask), state
+
+    def mix(self, x: Tensor, state: State | None, call: Call) -> tuple[Tensor, State]:
+        """`forward` for checked arguments. Masked tokens come in as zeros."""
+        raise NotImplementedError
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+
+
+def divide(total: float, name: str, parts: int, parts_name: str) -> int:
+    """total / parts, which must be a positive whole number."""
+    require_positive(**{parts_name: parts})
+    share = round(total / parts)
+    if share < 1 or abs(share * parts - total) > 1e-6:
+        raise ValueError(f"{name} ({total:g}) must be a multiple of {parts_name} ({parts})")
+    return share
+
+
+def check_rows(state: Tensor, call: Call) -> None:
+    if state.shape[0] != call.sequences:
+        raise ValueError(f"state holds {state.shape[0]} sequences, but x has {call.sequences}")
+
+
+def may_step(x: Tensor, state: Tensor, call: Call) -> bool:
+    """Whether a one-token op, which overwrites its state and has no backward, fits this call."""
+    if not call.inplace or x.shape[1] != 1 or call.cu_seqlens is not None:
+        return False
+    if torch.is_grad_enabled() or state.requires_grad:
+        return False
+    return torch.compiler.is_compiling() or (
+        torch.is_inference_mode_enabled() or not state.is_inference()
+    )

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lengthwise import LengthwiseForCausalLM, UserError
+from lengthwise.models.loading import load_model
+from tests import zoo
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fla")
+    command = [sys.executable, "-m", "tests.models.fla_models", folder]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    return folder
+
+
+@pytest.fixture
+def delta(saved, tmp_path):
+    return shutil.copytree(saved / "delta", tmp_path / "delta")
+
+
+@pytest.mark.parametrize("name", ["gla", "gla-conv-unfused", "delta", "delta-grouped"])
+def test_logits_are_those_of_flas_own_kernels(saved, name, tmp_path):
+    model = LengthwiseForCausalLM.from_fla(saved / name)
+    theirs = load_file(saved / f"{name}.safetensors")
+    zoo.close(model(theirs["tokens"]).logits, theirs["logits"], 1e-4)
+    model.save_pretrained(tmp_path)
+    assert zoo.same_weights(load_model(str(tmp_path)), load_model(str(saved / name)))
+
+
+def test_the_older_layout(saved, delta):
+    weights = load_file(delta / "model.safetensors")
+    for layer in ("model.layers.0", "model.layers.1"):
+        gate, up = (f"{layer}.mlp.{name}_proj.weight" for name in ("gate", "up"))
+        weights[gate] = torch.cat([weights[gate], weights.pop(up)])
+        weights[f"{layer}.attn.D"] = torch.ones(2)
+    torch.save(weights, delta / "pytorch_model.bin")
+    (delta / "model.safetensors").unlink()
+    assert zoo.same_weights(*map(LengthwiseForCausalLM.from_fla, (delta, saved / "delta")))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("model.layers.0.attn.extra", torch.ones(1), "unknown key model.layers.0.attn.extra"),
+        ("model.norm.weight", None, "lacks model.norm.weight"),
+        ("model.norm.weight", torch.ones(3), "shape"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(delta, name, tensor, message):
+    weights = {**load_file(delta / "model.safetensors"), name: tensor}
+    save_file(
+        {k: x.clone() for k, x in weights.items() if x is not None}, delta / "model.safetensors"
+    )
+    with pytest.raises(UserError, match=message):
+        LengthwiseForCausalLM.from_fla(delta)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"novelty": 1}, {"attn": {"layers": [0]}}, {"hidden_act": "powlu"}, {"model_type": "rwkv7"}],
+)
+def test_a_config_that_is_not_understood_is_refused(delta, change):
+    file = delta / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), **change}))
+    with pytest.raises(UserError, match=next(iter(change)).replace("model_type", "rwkv7")):
+        LengthwiseForCausalLM.from_fla(delta)

@@ -1,0 +1,84 @@
+"""A layer starts alike by every route."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from lengthwise import LengthwiseConfig, LengthwiseForCausalLM
+from lengthwise.models.layers import build_mixer
+from tests import zoo
+
+WIDTH = 64
+
+
+def config(entry):
+    return LengthwiseConfig(vocab_size=8, hidden_size=WIDTH, layers=[entry])
+
+
+def from_meta(entry):
+    with torch.device("meta"):
+        model = LengthwiseForCausalLM(config(entry))
+    model.to_empty(device="cpu")
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
+    model.init_weights()
+    return model
+
+
+def mixer_of(model):
+    return model.model.layers[0].attn
+
+
+ROUTES = {
+    "bare": lambda entry: build_mixer(entry, WIDTH, 1e-6),
+    "model": lambda entry: mixer_of(LengthwiseForCausalLM(config(entry))),
+    "meta": lambda entry: mixer_of(from_meta(entry)),
+    "bf16": lambda e: mixer_of(AutoModelForCausalLM.from_config(config(e), dtype=torch.bfloat16)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", zoo.MIXERS)
+def test_ranges_do_not_depend_on_the_route(name, route):
+    entry = {**zoo.MIXERS[name], **({"ccq": True} if "ccq" in zoo.MIXERS[name] else {})}
+    mixer = ROUTES[route](entry)
+    for key, parameter in mixer.named_parameters():
+        x = parameter.detach().float()
+        if key == "A_log":
+            assert 0 < x.exp().min() <= x.exp().max() <= 16.2
+        elif key == "dt_bias":
+            steps = torch.nn.functional.softplus(x)
+            assert 0.00095 < steps.min() <= steps.max() < 0.102
+        elif key == "ccq.gate.bias":
+            assert x.sigmoid().tolist() == pytest.approx([0.01] * len(x), rel=0.02)
+        elif key == "feature_map.weight":
+            assert torch.equal(x, torch.eye(len(x)))
+        elif key == "D" or "norm" in key:
+            assert (x == 1).all()
+        elif key.endswith("_l0"):
+            assert 0.1 < x.abs().max() <= WIDTH**-0.5
+        elif key.endswith("conv1d.weight"):
+            assert 0.4 < x.abs().max() <= 0.5
+        elif key.endswith(("bias", "gate.weight")):
+            assert not x.any()
+        else:
+            assert x.std() == pytest.approx(0.02, rel=0.35), key
+    if name == "attention-far":
+        assert torch.equal(mixer.shift_proj.weight, mixer.q_proj.weight)
+
+
+@pytest.mark.parametrize("name", ["attention", "gla", "mamba2"])
+def test_a_block_with_zero_init_starts_as_the_identity(name):
+    block = zoo.fresh_model([{**zoo.MIXERS[name], "zero_init": True}]).model.layers[0]
+    x = torch.randn(1, 5, zoo.WIDTH)
+    assert torch.equal(block(x, None, None, None)[0], x)
+
+
+def test_a_weight_that_a_checkpoint_lacks_gets_its_own_start(tmp_path):
+    plain = zoo.model("gated-deltanet")
+    plain.save_pretrained(tmp_path)
+    layers = [{**plain.config.layers[0], "ccq": True}]
+    wanted = zoo.fresh_model(layers).config
+    loaded = mixer_of(LengthwiseForCausalLM.from_pretrained(tmp_path, config=wanted))
+    assert loaded.ccq.gate.bias.sigmoid().tolist() == pytest.approx([0.01, 0.01])
+    assert torch.equal(loaded.A_log, mixer_of(plain).A_log)

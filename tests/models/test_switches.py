@@ -1,0 +1,90 @@
+"""CCQ and attention can be switched on a trained model."""
+
+import pytest
+import torch
+
+from lengthwise import LengthwiseCache, LengthwiseForCausalLM, UserError
+from tests import zoo
+from tests.zoo import ATTENTION, LSTM, close, tokens
+
+
+def reloaded(model, folder):
+    model.save_pretrained(folder)
+    return LengthwiseForCausalLM.from_pretrained(folder)
+
+
+def state_bytes(model, x):
+    model(x, cache=(cache := LengthwiseCache()))
+    return cache.nbytes
+
+
+def test_ccq_off_is_normalise_only_and_is_remembered(tmp_path):
+    model, x = zoo.model("gla-ccq"), tokens(2, 20)
+    control = zoo.model([{**model.config.layers[0], "ccq": {"strength": 0}}])
+    control.load_state_dict(model.state_dict(), strict=False)
+    assert (model(x).logits - control(x).logits).abs().max() > 0.01
+    assert state_bytes(model, x) > state_bytes(control, x)
+    model.set_ccq(False)
+    for off in (model, reloaded(model, tmp_path)):
+        close(off(x).logits, control(x).logits, 1e-6)
+        assert state_bytes(off, x) == state_bytes(control, x)
+
+
+def test_added_ccq_keeps_the_logits_of_gated_deltanet(tmp_path):
+    model, x = zoo.model("gated-deltanet"), tokens(2, 20)
+    before = model(x).logits
+    model.add_ccq(initial_strength=1e-6)
+    close(model(x).logits, before)
+    assert zoo.same_weights(reloaded(model, tmp_path), model)
+
+
+def test_added_ccq_reaches_every_linear_mixer_and_learns():
+    linear = [zoo.MIXERS[name] for name in ("gla", "mamba2", "gated-deltanet")]
+    model, x = zoo.model([LSTM, {"parallel": [linear[:2], linear[2:]], "repeat": 2}]), tokens(2, 20)
+    model.add_ccq()
+    model(x, labels=x).loss.backward()
+    gates = [p for name, p in model.named_parameters() if name.endswith("ccq.gate.bias")]
+    assert len(gates) == 6
+    assert all(gate.grad.any() for gate in gates)
+    with pytest.raises(UserError, match="without CCQ"):
+        model.add_ccq()
+
+
+@pytest.mark.parametrize(
+    ("layers", "path"),
+    [
+        ([LSTM, {**ATTENTION, "repeat": 2}], "0"),
+        ([ATTENTION, LSTM], "1"),
+        ([{"parallel": [[LSTM], [ATTENTION, ATTENTION]]}], "0.stacks.0.0"),
+        ([{"parallel": [[ATTENTION], [ATTENTION, LSTM]]}], "0.stacks.1.1"),
+        ([{"parallel": [[ATTENTION], [ATTENTION]]}, LSTM], "1"),
+    ],
+)
+def test_absent_attention_leaves_only_the_recurrent_path(layers, path, tmp_path):
+    model, x = zoo.model(layers), tokens(2, 9)
+    recurrent, full = model.model.layers.get_submodule(path), model(x).logits
+    hidden = recurrent(model.model.embeddings(x), None, None, None)[0]
+    model.set_attention(False)
+    for absent in (model, reloaded(model, tmp_path)):
+        close(absent(x).logits, model.lm_head(model.model.norm(hidden)), 1e-6)
+    model(x, labels=x).loss.backward()
+    reached = {p for p in model.model.layers.parameters() if p.grad is not None}
+    assert reached == set(recurrent.parameters())
+    model.set_attention(True)
+    assert torch.equal(model(x).logits, full)
+
+
+@pytest.mark.parametrize("switch", ["set_ccq", "set_attention"])
+def test_a_cache_made_without_a_part_is_refused_with_it(switch):
+    model, cache = zoo.model("attention-last"), LengthwiseCache()
+    getattr(model, switch)(False)
+    model(tokens(1, 4), cache=cache)
+    getattr(model, switch)(True)
+    with pytest.raises(ValueError, match="start afresh"):
+        model(tokens(1, 1), cache=cache)
+
+
+@pytest.mark.parametrize("switch", ["set_ccq", "set_attention"])
+def test_switching_off_what_is_not_there_is_refused(switch):
+    with pytest.raises(UserError, match="has no"):
+        getattr(zoo.model("lstm"), switch)(False)

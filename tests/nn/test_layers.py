@@ -1,0 +1,111 @@
+"""Each layer against a formula, or against code that we did not write."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import LlamaConfig, Mamba2Config
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
+from lengthwise import nn
+from tests.zoo import close, randomise
+
+
+def gradients(y, module):
+    names, parameters = zip(*module.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(y.square().mean(), parameters), strict=True))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_mamba2_is_that_of_transformers(groups):
+    sizes = {"num_heads": 4, "head_dim": 8, "state_size": 6, "n_groups": groups}
+    config = Mamba2Config(hidden_size=16, chunk_size=16, layer_norm_epsilon=1e-6, **sizes)
+    ours, theirs = randomise(nn.Mamba2(16, **sizes)), Mamba2Mixer(config, 0)
+    if groups > 1 and not hasattr(theirs.norm, "group_size"):
+        pytest.skip("This transformers normalises all groups together, unlike Mamba2's authors")
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(2, 41, 16)
+    got, wanted = ours(x)[0], theirs(x)
+    close(got, wanted)
+    close(gradients(got, ours), gradients(wanted, theirs))
+
+
+def test_attention_is_llamas():
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(hidden_size=32, attn_implementation="sdpa", **heads)
+    ours, theirs = randomise(nn.Attention(32, 4, num_kv_heads=2)), LlamaAttention(config, 0)
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(2, 19, 32)
+    angles = LlamaRotaryEmbedding(config)(x, torch.arange(19)[None])
+    close(ours(x)[0], theirs(x, position_embeddings=angles, attention_mask=None)[0])
+
+
+def test_key_shift_log_scale_and_temperature():
+    layer = randomise(nn.Attention(8, 1, positions="none", key_shift=True, log_scale=True))
+    layer.temperature, x = 2.0, torch.randn(5, 8)
+    keys = layer.k_proj(x) + F.pad(layer.shift_proj(x[:-1]), (0, 0, 1, 0))
+    scores = keys @ layer.q_proj(x[-1]) * math.log(6) / math.sqrt(8) / 2
+    close(layer.last_scores(x[None])[0, 0], scores)
+    close(layer(x[None])[0][0, -1], layer.o_proj(scores.softmax(0) @ layer.v_proj(x)))
+
+
+def test_lstm_is_torchs():
+    ours, theirs = nn.LSTM(8), torch.nn.LSTM(8, 8, batch_first=True)
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(3, 11, 8)
+    close(ours(x)[0], theirs(x)[0])
+
+
+def test_hedgehog_starts_as_a_softmax_over_both_signs():
+    x = torch.randn(3, 4)
+    layer = nn.GatedLinearAttention(16, 2, feature_map="hedgehog")
+    close(layer.feature_map(x), torch.cat([2 * x, -2 * x], -1).softmax(-1))
+
+
+@pytest.mark.parametrize(("allowed", "beta"), [(False, 1), (True, 2)])
+def test_negative_eigenvalues_double_the_write(allowed, beta):
+    layer = nn.GatedDeltaNet(4, 1, use_short_conv=False, allow_neg_eigval=allowed)
+    torch.nn.init.constant_(randomise(layer).b_proj.weight, 100)
+    x = torch.ones(1, 1, 4)
+    written = layer(x)[1].memory.norm()
+    close(written, beta * F.silu(layer.v_proj(x)).norm())
+
+
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.parametrize("strength", ["learned", 0.7, 0])
+def test_ccq_variants_follow_the_formula(centered, strength):
+    layer = randomise(nn.CCQ(2, 4, centered=centered, strength=strength, initial_strength=0.8))
+    q, k = 3 * torch.randn(1, 9, 2, 4), torch.randn(1, 9, 2, 4) + 1
+    if strength == "learned":
+        strength = layer.gate(q[0, -1].flatten()).sigmoid()[1]
+    keys, query = F.normalize(k[0, :, 1], dim=-1), F.normalize(q[0, -1, 1], dim=-1)
+    moment = keys.T.cov(correction=0) if centered else keys.T @ keys / 9
+    close(layer(q, k)[0][0, -1, 1], query - strength * moment @ query, 1e-5)
+
+
+def test_ccq_switched_off_only_normalises():
+    layer = nn.CCQ(2, 4, strength=1.0)
+    layer.enabled = False
+    q = torch.randn(1, 9, 2, 4)
+    cleaned, state = layer(q, torch.randn_like(q))
+    close(cleaned, F.normalize(q, dim=-1))
+    assert state is None
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda: nn.GatedDeltaNet(10, 4), "num_heads"),
+        (lambda: nn.GatedDeltaNet(16, 4, num_v_heads=6), "num_v_heads"),
+        (lambda: nn.GatedLinearAttention(16, decay="token"), "decay"),
+        (lambda: nn.Mamba2(16, 4, head_dim=3), "head_dim"),
+        (lambda: nn.Attention(6, 2), "head_dim"),
+        (lambda: nn.CCQ(2, 4, strength=1.5), "strength"),
+        (lambda: nn.LSTM(0), "hidden_size"),
+    ],
+)
+def test_impossible_sizes_are_named(build, named):
+    with pytest.raises(ValueError, match=named):
+        build()
