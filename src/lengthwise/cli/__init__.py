@@ -1,0 +1,24 @@
+"""The command line: parse, call a job, print."""
+
+import signal
+import sys
+
+from lengthwise.cli.commands import app
+from lengthwise.errors import StudyError, UserError
+
+
+def main() -> None:
+    """Exits with 2 for a mistake in the request, with 1 for other failures, and 130 if stopped."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="lengthwise")
+    except (UserError, StudyError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        mistakes = (
+            UserError,
+            FileNotFoundError,
+            FileExistsError,
+            NotADirectoryError,
+            PermissionError,
+        )
+        sys.exit(2 if isinstance(error, mistakes) else 1)

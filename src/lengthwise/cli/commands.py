@@ -1,0 +1,198 @@
+"""The commands. Jobs load on first use, so that asking for help does not wait for torch."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import lengthwise
+from lengthwise import jobs
+from lengthwise.errors import UserError
+
+app = typer.Typer(
+    help="Train short, run long: linear-attention and hybrid models, scored by length.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Recipe = Annotated[
+    str, Argument(metavar="RECIPE", help="A preset or a YAML file. :ARM picks an arm.")
+]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A run folder, a model folder or a Hub name.")
+]
+Data = Annotated[list[Path] | None, Option(help="A text file, or a folder of them. Repeatable.")]
+Out = Annotated[Path | None, Option(help="The folder to write. Default: runs/<name>.")]
+Steps = Annotated[int | None, Option(help="Train this many steps, with the schedule scaled.")]
+Seed = Annotated[int | None, Option(help="The random seed.")]
+Changes = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting, such as train.length=1024. Repeatable."),
+]
+TestChanges = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A test-time change, such as ccq=off. Repeatable."),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(lengthwise.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(out: Out = None) -> None:
+    """Train small models on generated tasks, and compare them by length. Downloads nothing."""
+    _show(jobs.demo(out=out))
+
+
+@app.command()
+def train(
+    recipe: Recipe,
+    data: Data = None,
+    out: Out = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    changes: Changes = None,
+) -> None:
+    """Train a model and score it by length. The same command resumes."""
+    _show(jobs.train(recipe, data=data, out=out, steps=steps, seed=seed, changes=_parse(changes)))
+
+
+@app.command()
+def study(
+    recipe: Recipe,
+    arm: Annotated[list[str] | None, Option(help="Only this arm. Repeatable.")] = None,
+    data: Data = None,
+    out: Out = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    changes: Changes = None,
+    workers: Annotated[int | None, Option(help="Runs at a time. Default: one a core.")] = None,
+) -> None:
+    """Train every arm of a recipe on every seed. The same command resumes."""
+    options: dict[str, Any] = {"data": data, "out": out, "steps": steps, "seed": seed}
+    _show(jobs.study(recipe, arms=arm or (), changes=_parse(changes), workers=workers, **options))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    task: Annotated[
+        list[str] | None,
+        Option(help="perplexity, the run's generated task, or probes. Repeatable."),
+    ] = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="[NAME=]PATH", help="Text to score. Repeatable.")
+    ] = None,
+    lengths: Annotated[str | None, Option(metavar="N,N", help="Such as 1024,4096.")] = None,
+    limit: Annotated[
+        int | None, Option(help="Examples a length, or windows of the longest length.")
+    ] = None,
+    changes: TestChanges = None,
+    out: Annotated[Path | None, Option(help="Where scores go. Default: the run's folder.")] = None,
+) -> None:
+    """Score a model by length, and add the scores to its report."""
+    from lengthwise.cli.tables import print_scores
+
+    options: dict[str, Any] = {"lengths": _lengths(lengths), "changes": _parse(changes)}
+    print_scores(
+        jobs.evaluate(model, tasks=task or (), data=data or (), limit=limit, out=out, **options)
+    )
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 200,
+    temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, Option(help="Sample within this much of the probability.")] = 0.95,
+    seed: Seed = None,
+    changes: TestChanges = None,
+) -> None:
+    """Continue a prompt, printing the text as it is made."""
+    jobs.generate(
+        model,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        changes=_parse(changes),
+        stream=lambda text: print(text, end="", flush=True),
+    )
+    print()
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run or study folders.")],
+    out: Annotated[Path | None, Option(help="The HTML file to write.")] = None,
+) -> None:
+    """Write one page that compares runs."""
+    print(f"Report: {jobs.report(folders, out=out)}")
+
+
+@app.command("presets")
+def show_presets(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="NAME or NAME:ARM.")] = None,
+) -> None:
+    """List the presets, or print one to copy and edit."""
+    from lengthwise.cli.tables import print_preset, print_presets
+
+    print_presets() if name is None else print_preset(name)
+
+
+@app.command()
+def bench(
+    shape: Annotated[list[str] | None, Option(help="small, qwen or paper. Repeatable.")] = None,
+    rounds: Annotated[int, Option(help="Turns that each side takes.")] = 7,
+    threads: Annotated[int | None, Option(help="Default: torch's.")] = None,
+) -> None:
+    """Time the CPU kernels beside transformers'."""
+    from lengthwise.cli.tables import print_comparisons
+
+    print_comparisons(jobs.bench(shapes=shape or (), rounds=rounds, threads=threads), jobs.info())
+
+
+@app.command()
+def info() -> None:
+    """Print the device, backends, instruction set and versions."""
+    for key, value in jobs.info().items():
+        print(f"{key:<17}{value}")
+
+
+def _parse(assignments: list[str] | None) -> dict[str, Any]:
+    from lengthwise.settings import parse_changes
+
+    return parse_changes(assignments or [])
+
+
+def _lengths(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and not part.startswith("0") for part in parts):
+        raise UserError(f"--lengths takes whole numbers such as 1024,4096, got {text!r}.")
+    return [int(part) for part in parts]
+
+
+def _show(folder: Path) -> None:
+    from lengthwise.cli.tables import print_folder
+
+    print_folder(folder)

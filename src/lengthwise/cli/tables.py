@@ -1,0 +1,78 @@
+"""What the commands print on standard output."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from lengthwise import presets
+from lengthwise.bench.timing import Comparison
+from lengthwise.runs import results
+from lengthwise.runs.folder import RunFolder
+from lengthwise.runs.results import Score
+
+
+def _print(table: Table) -> None:
+    # Wide enough that no figure is ever cut short.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+def print_scores(scores: Iterable[Score]) -> None:
+    tasks: dict[str, dict[tuple[str, str, str, str], dict[int, float]]] = defaultdict(dict)
+    for score in scores:
+        condition = " ".join(f"{key}={value}" for key, value in score.condition.items())
+        row = (score.metric, score.arm, "" if score.seed is None else str(score.seed), condition)
+        tasks[score.task].setdefault(row, {})[score.length] = score.value
+    for task, rows in tasks.items():
+        lengths = sorted({length for values in rows.values() for length in values})
+        table = Table(task, "arm", "seed", "", box=None, pad_edge=False)
+        for length in lengths:
+            table.add_column(str(length), justify="right")
+        metrics = [row[0] for row in rows]
+        for row in sorted(rows, key=lambda row: metrics.index(row[0])):
+            table.add_row(*row, *(f"{rows[row][n]:.3f}" if n in rows[row] else "" for n in lengths))
+        _print(table)
+        print()
+
+
+def print_folder(path: Path) -> None:
+    folder = RunFolder(path)
+    print_scores(score for score in results.read(folder.results) if score.task != "probes")
+    print(f"Report: {folder.report}")
+
+
+def print_comparisons(comparisons: list[Comparison], machine: dict[str, str]) -> None:
+    print("; ".join(f"{key} {machine[key]}" for key in ("device", "instruction set", "torch")))
+    table = Table("work", "shape", "threads", "peer", box=None, pad_edge=False)
+    for heading in ("ours, ms", "peer, ms", "speed-up", "range"):
+        table.add_column(heading, justify="right")
+    for c in comparisons:
+        figures = (f"{c.ours_ms:.1f}", f"{c.peer_ms:.1f}", f"{c.speedup:.1f}×")
+        table.add_row(
+            c.work, c.shape, str(c.threads), c.peer, *figures, f"{c.low:.1f} to {c.high:.1f}"
+        )
+    _print(table)
+
+
+def print_presets() -> None:
+    from lengthwise.recipe.files import arms
+
+    margin = max(map(len, presets.names())) + 2
+    for name in presets.names():
+        print(f"{name:<{margin}}{presets.summary(name)}")
+        if found := arms(name):
+            words = textwrap.fill(f"Arms: {', '.join(found)}", 100 - margin, break_on_hyphens=False)
+            print(textwrap.indent(words, " " * margin))
+
+
+def print_preset(name: str) -> None:
+    """A preset as it was written, or one of its arms with every setting spelt out."""
+    if ":" in name:
+        from lengthwise.recipe.loading import load
+
+        print(load(name).to_yaml(), end="")
+    else:
+        print(presets.path(name).read_text(encoding="utf-8"), end="")

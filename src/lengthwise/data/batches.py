@@ -1,0 +1,58 @@
+"""A step's tokens, and what the trainer asks of whatever makes them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor  # [B, T]
+    targets: Tensor  # [B, T]: what each position should predict, or IGNORE
+    starts: Tensor | None = None  # [B, T]: true where a document begins
+
+    @property
+    def target_count(self) -> int:
+        return int((self.targets != IGNORE).sum())
+
+    def split(self, rows: int) -> list["Batch"]:
+        parts = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
+        return [
+            Batch(self.inputs[p], self.targets[p], None if self.starts is None else self.starts[p])
+            for p in parts
+        ]
+
+    def arguments(self, device: torch.device) -> dict[str, Tensor]:
+        """The model's keywords. Rows that hold several documents are packed into one."""
+        arguments = {"input_ids": self.inputs, "targets": self.targets}
+        if self.starts is not None and self.starts[:, 1:].any():
+            starts = self.starts.clone()
+            starts[:, 0] = True
+            offsets = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
+            arguments = {name: x.reshape(1, -1) for name, x in arguments.items()}
+            arguments["cu_seqlens"] = offsets
+        return {name: x.to(device) for name, x in arguments.items()}
+
+
+class Source(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the batches would."""
+
+    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+        """A pure function of its arguments, so a resume needs no state of the data."""
+
+
+_PURPOSES = ("train", "lengths", "validation", "test", "probe")
+
+
+def generator(purpose: str, seed: int, *counters: int) -> np.random.Generator:
+    """An independent random stream for each purpose, seed and tuple of counters."""
+    return np.random.default_rng(
+        np.random.SeedSequence(seed, spawn_key=(_PURPOSES.index(purpose), *counters))
+    )

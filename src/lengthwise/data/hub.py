@@ -1,0 +1,53 @@
+"""A data set of the `datasets` library as a stream of pieces. A row is a document."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from lengthwise.data.documents import LONGEST_PIECE, Piece, cut
+from lengthwise.errors import UserError, first_line, suggest
+from lengthwise.settings import Settings
+
+
+class Dataset(Settings):
+    name: str  # on the Hub, or a local folder
+    config: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    column: str = "text"
+    max_tokens: PositiveInt | None = None  # reading stops soon after this many
+
+    @property
+    def fingerprint(self) -> str:
+        folder = Path(self.name)
+        files = sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
+        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return f"{self.model_dump_json()} {stamps}"
+
+    def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
+        try:
+            import datasets
+        except ImportError:
+            raise UserError(
+                f"Reading {self.name} needs an extra: pip install 'lengthwise[datasets]'. "
+                "To train on your own text instead, pass --data."
+            ) from None
+        try:
+            rows = datasets.load_dataset(
+                self.name, self.config, split=self.split, revision=self.revision, streaming=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot open the data set {self.name}: {first_line(error)} "
+                "To train on your own text instead, pass --data."
+            ) from None
+        for number, row in enumerate(rows):
+            if self.column not in row:
+                raise UserError(
+                    f"data.dataset.column: {self.name} has no column {self.column!r}. "
+                    + suggest(self.column, row)
+                )
+            if not isinstance(text := row[self.column], str):
+                raise UserError(f"Row {number} of {self.name} has no text in {self.column!r}.")
+            yield from cut([text], size)

@@ -1,0 +1,121 @@
+"""Tokenised documents on disk, memory-mapped, in a cache that is keyed by their content.
+
+tokens.bin    every document as <start> tokens <end>, in uint16 or uint32
+offsets.bin   int64: where each document begins, then the total
+bytes.bin     uint32: the UTF-8 bytes behind each token; only for text that is scored
+shards.json   the format version and the counts
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import ArrayLike, NDArray
+
+from lengthwise.data.documents import LONGEST_PIECE, Piece
+from lengthwise.data.tokenizer import Encoder
+from lengthwise.errors import UserError, check_version
+from lengthwise.files import new_folder, read_json, remove_drafts, write_json
+
+FORMAT_VERSION = 1
+
+
+def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The cache's folder for a key. The first process to ask builds it, and the others wait."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lengthwise"
+    digest = hashlib.sha256(f"{FORMAT_VERSION} {key}".encode()).hexdigest()[:24]
+    entry = Path(os.environ.get("LENGTHWISE_CACHE") or default) / f"{kind}-{digest}"
+    folder = entry / kind
+    if not folder.is_dir():
+        entry.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry / ".lock"):
+            if not folder.is_dir():
+                remove_drafts(entry)
+                with new_folder(folder) as draft:
+                    build(draft)
+    return folder
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        meta = read_json(folder / "shards.json")
+        check_version(meta.get("version"), FORMAT_VERSION, folder)
+        self.tokens = self._map("tokens", meta["dtype"], meta["tokens"])
+        self.offsets = self._map("offsets", "<i8", meta["documents"] + 1)
+        self.bytes = self._map("bytes", "<u4", meta["tokens"] if meta["scored"] else 0)
+
+    def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
+        if count == 0:
+            return np.empty(0, dtype)
+        file = self.folder / f"{name}.bin"
+        if not file.is_file() or file.stat().st_size != count * np.dtype(dtype).itemsize:
+            raise UserError(
+                f"The cached file {file} is damaged. Delete the shards-* folder that holds it, and "
+                "it will be made again."
+            )
+        return np.memmap(file, dtype, "r")
+
+
+class ShardWriter:
+    """Appends pieces to a folder, holding a few megabytes of text at most."""
+
+    def __init__(self, folder: Path, encoder: Encoder, *, scored: bool) -> None:
+        folder.mkdir(exist_ok=True)
+        self.folder, self.encoder, self.scored = folder, encoder, scored
+        self.dtype = "<u2" if encoder.vocab_size <= 2**16 else "<u4"
+        self.tokens = self.documents = 0
+        self._waiting: list[Piece] = []
+        self._waiting_characters = 0
+
+    def add(self, piece: Piece) -> None:
+        self._waiting.append(piece)
+        self._waiting_characters += len(piece.text)
+        if self._waiting_characters >= 8 * LONGEST_PIECE:
+            self._flush()
+
+    def finish(self) -> None:
+        self._flush()
+        if self.documents:
+            self._write([self.encoder.end], [0])
+        self._append("offsets", [self.tokens], "<i8")
+        counts = {"tokens": self.tokens, "documents": self.documents}
+        meta = {"version": FORMAT_VERSION, "dtype": self.dtype, "scored": self.scored, **counts}
+        write_json(self.folder / "shards.json", meta)
+
+    def _flush(self) -> None:
+        texts = [piece.text for piece in self._waiting]
+        encoded: list[tuple[list[int], Any]]
+        if self.scored:
+            encoded = [self.encoder.encode_with_bytes(text) for text in texts]
+        else:
+            encoded = [(ids, ()) for ids in self.encoder.encode(texts)]
+        tokens: list[int] = []
+        sizes: list[int] = []
+        offsets = []
+        for piece, (ids, id_sizes) in zip(self._waiting, encoded, strict=True):
+            if piece.first:
+                markers = [self.encoder.end] * bool(self.documents) + [self.encoder.start]
+                tokens += markers
+                sizes += [0] * len(markers)
+                offsets.append(self.tokens + len(tokens) - 1)
+                self.documents += 1
+            tokens += ids
+            sizes.extend(id_sizes)
+        self._write(tokens, sizes)
+        self._append("offsets", offsets, "<i8")
+        self._waiting, self._waiting_characters = [], 0
+
+    def _write(self, tokens: list[int], sizes: list[int]) -> None:
+        self._append("tokens", tokens, self.dtype)
+        if self.scored:
+            self._append("bytes", sizes, "<u4")
+        self.tokens += len(tokens)
+
+    def _append(self, name: str, values: ArrayLike, dtype: str) -> None:
+        with (self.folder / f"{name}.bin").open("ab") as file:
+            file.write(np.asarray(values, dtype).tobytes())

@@ -1,0 +1,36 @@
+"""Each command of the command line as one function."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lengthwise.jobs.evaluation import evaluate
+    from lengthwise.jobs.generation import generate
+    from lengthwise.jobs.machine import bench, info
+    from lengthwise.jobs.reporting import report
+    from lengthwise.jobs.studies import demo, study
+    from lengthwise.jobs.training import train
+
+__all__ = ["bench", "demo", "evaluate", "generate", "info", "report", "study", "train"]
+
+_MODULES = {
+    "bench": "machine",
+    "demo": "studies",
+    "evaluate": "evaluation",
+    "generate": "generation",
+    "info": "machine",
+    "report": "reporting",
+    "study": "studies",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Load each job on first use, since most import torch and a report need not."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,25 @@
+"""``lengthwise report``."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from lengthwise.errors import UserError
+from lengthwise.files import PathLike, path_list, write_text
+from lengthwise.report.page import render
+from lengthwise.runs.folder import RunFolder
+
+
+def report(folders: PathLike | Iterable[PathLike], *, out: PathLike | None = None) -> Path:
+    """Write one page over runs and studies, and return its path.
+
+    Args:
+        out: An HTML file or a folder. Defaults to the folder given, or for several, the current.
+    """
+    paths = [Path(folder).expanduser() for folder in path_list(folders)]
+    if not paths:
+        raise UserError("Name at least one run folder.")
+    page = Path(out or (paths[0] if len(paths) == 1 else ".")).expanduser()
+    if page.suffix.lower() not in (".html", ".htm"):
+        page = RunFolder(page).report
+    write_text(page, render(paths))
+    return page

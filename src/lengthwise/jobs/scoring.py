@@ -1,0 +1,85 @@
+"""What `train` and `eval` share when they score a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lengthwise import hardware
+from lengthwise.data.task import Task
+from lengthwise.data.text import Corpus
+from lengthwise.errors import UserError
+from lengthwise.evaluate import accuracy, perplexity, probes
+from lengthwise.hardware import Precision
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.ops import backends
+from lengthwise.ops.native import builds
+from lengthwise.progress import note
+from lengthwise.recipe.schema import Recipe
+from lengthwise.runs.results import Condition, Score
+
+
+def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    on_cpu = precision == "auto" and device.type == "cpu"
+    return hardware.compute_dtype("fp32" if on_cpu else precision, device)
+
+
+def describe(
+    model: LengthwiseForCausalLM, dtype: torch.dtype, backend: str | None
+) -> dict[str, Any]:
+    """The part of run.json that says what ran, and where."""
+    try:
+        backend = backends.resolve(backend, model.device, dtype)
+        instruction_set = builds.instruction_set() if backend == "native" else None
+    except (ValueError, RuntimeError) as error:
+        raise UserError(str(error)) from None
+    return {
+        "parameters": model.num_parameters(),
+        "training_length": model.config.training_length,
+        "device": str(model.device),
+        "device_name": hardware.device_name(model.device),
+        "threads": torch.get_num_threads(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": backend,
+        "instruction_set": instruction_set,
+        "versions": hardware.versions(),
+    }
+
+
+def check_vocabulary(model: LengthwiseForCausalLM, needed: int) -> None:
+    if needed > model.config.vocab_size:
+        raise UserError(
+            f"The data has {needed:,} kinds of token, but the model only "
+            f"{model.config.vocab_size:,}. Use the tokenizer or task that it was trained with."
+        )
+
+
+def label(scores: Iterable[Score], arm: str, seed: int | None, condition: Condition) -> list[Score]:
+    return [
+        s.model_copy(update={"arm": arm, "seed": seed, "condition": {**condition, **s.condition}})
+        for s in scores
+    ]
+
+
+def score_run(model: LengthwiseForCausalLM, recipe: Recipe, data: Corpus | Task) -> list[Score]:
+    """The scores that a recipe's `eval` section asks for."""
+    lengths, limit, scores = recipe.eval_lengths, recipe.eval.limit, []
+    for changes in recipe.eval.conditions if lengths else []:
+        condition = changes.condition
+        with (
+            changes.applied(model),
+            hardware.autocast(model.device, scoring_dtype("auto", model.device)),
+        ):
+            if isinstance(data, Corpus):
+                condition["corpus"] = "validation"
+                try:
+                    found = perplexity.score(model, data.validation, lengths, limit)
+                except perplexity.TooShortError as error:
+                    found = perplexity.score(model, data.validation, [error.longest], limit)
+                    note(f"The validation text is short: scored at {error.longest} tokens.")
+            else:
+                found = accuracy.score(model, data, lengths, limit)
+                if recipe.eval.probes:
+                    found += probes.score(model, data, lengths, recipe.training_length, limit)
+        scores += label(found, recipe.label, recipe.seed, condition)
+    return scores

@@ -1,0 +1,135 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import NullLocator, ScalarFormatter
+
+from lengthwise.report.gather import Panel, Run, is_share
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
+MARKERS = "osD^v"
+DASHES = ["-", "--", ":", "-."]
+SHADE = "#e9ecf1"
+LOSS_POINTS = 200
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "text.parse_math": False,
+    "svg.hashsalt": "lengthwise",  # The same data then give the same file.
+}
+
+Look = Callable[[str], dict[str, Any]]
+
+
+def looks(arms: list[str]) -> Look:
+    """Each arm keeps one colour and marker throughout a page."""
+
+    def look(arm: str) -> dict[str, Any]:
+        cycle, index = divmod(arms.index(arm), len(COLOURS))
+        return {"color": COLOURS[index], "marker": MARKERS[cycle % len(MARKERS)]}
+
+    return look
+
+
+def score_chart(panel: Panel, look: Look) -> str:
+    lengths, svg = panel.lengths, io.StringIO()
+    with _chart(svg, len(panel.lines) + 1) as (axes, legend):
+        for line in panel.lines.values():
+            variants = [other for arm, other in panel.lines if arm == line.arm]
+            style = {**look(line.arm), "linestyle": DASHES[variants.index(line.variant) % 4]}
+            xs = sorted(line.scores)
+            values, lows, highs = np.array([line.estimate(x) for x in xs], dtype=float).T
+            legend += axes.plot(xs, values, markersize=4, label=line.label, **style)
+            if len(line.seeds) == 1:
+                axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
+            else:
+                at, dots = np.transpose([(x, score.value) for x in xs for score in line.scores[x]])
+                axes.scatter(at, dots, s=9, color=style["color"], alpha=0.45, linewidths=0)
+        axes.set_xscale("log")
+        left = min([lengths[0], *panel.training_lengths]) / 1.2
+        axes.set_xlim(left, lengths[-1] * 1.15)
+        if panel.training_lengths:
+            shared = min(panel.training_lengths)
+            axes.axvspan(left, shared, color=SHADE, zorder=0)
+            same = len(panel.training_lengths) == 1
+            legend.append(
+                Patch(color=SHADE, label=f"training range{'' if same else ' of every run'}")
+            )
+        ticks = _spaced(lengths)
+        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter(ScalarFormatter(useOffset=False))
+        axes.set(xlabel=f"Length ({panel.unit})", ylabel=panel.title)
+        if is_share(panel.metric):
+            axes.set_ylim(-0.02, 1.04)
+    return svg.getvalue()
+
+
+def loss_chart(runs: list[tuple[str, Run]], look: Look) -> str:
+    svg, arms = io.StringIO(), dict.fromkeys(arm for arm, _ in runs)
+    with _chart(svg, len(arms)) as (axes, legend):
+        for arm, run in runs:
+            points = np.array([(row["step"], row["loss"]) for row in run.log])
+            parts = np.array_split(points, min(LOSS_POINTS, len(points)))
+            steps, losses = np.array([part.mean(0) for part in parts]).T
+            colour = look(arm)["color"]
+            axes.plot(
+                steps, losses, color=colour, linewidth=1.2, marker="." if len(parts) < 9 else ""
+            )
+            for before, after in pairwise(run.log):
+                if before.get("phase") != after.get("phase"):
+                    axes.axvline(before["step"], color=colour, linestyle=":", linewidth=1)
+        legend += [Line2D([], [], color=look(arm)["color"], label=arm) for arm in arms]
+        axes.set(xlabel="Step", ylabel="Training loss (nats)")
+    return svg.getvalue()
+
+
+def validation_chart(runs: list[tuple[str, Run]], metric: str, look: Look) -> str:
+    svg, arms = io.StringIO(), dict.fromkeys(arm for arm, _ in runs)
+    with _chart(svg, len(arms)) as (axes, legend):
+        for arm, run in runs:
+            rows = [row for row in run.log if metric in row.get("validation", {})]
+            values = [row["validation"][metric] for row in rows]
+            axes.plot(
+                [row["step"] for row in rows], values, linewidth=1.2, markersize=3, **look(arm)
+            )
+        legend += [Line2D([], [], label=arm, markersize=3, **look(arm)) for arm in arms]
+        axes.set(xlabel="Step", ylabel=f"Validation {metric.replace('_', ' ')}")
+    return svg.getvalue()
+
+
+@contextmanager
+def _chart(svg: io.StringIO, entries: int) -> Iterator[tuple[Axes, list[Any]]]:
+    """Axes, and a list of what the legend under them shows. The figure is saved on leaving."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(5.4, 3.1 + 0.2 * -(-entries // 2)), layout="constrained")
+        legend: list[Any] = []
+        yield figure.subplots(), legend
+        labels = [entry.get_label() for entry in legend]
+        columns = 2 if max(map(len, labels)) < 38 else 1
+        figure.legend(legend, labels, loc="outside lower center", ncols=columns)
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def _spaced(lengths: list[int]) -> list[int]:
+    """As many of the lengths as have room for a label."""
+    gap, ticks = (lengths[-1] / lengths[0]) ** (1 / 16), lengths[:1]
+    for length in lengths[1:]:
+        if length >= ticks[-1] * gap:
+            ticks.append(length)
+    return ticks

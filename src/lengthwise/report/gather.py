@@ -1,0 +1,134 @@
+"""Reads folders into runs, and sorts their scores into the panels of a page."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lengthwise.errors import UserError
+from lengthwise.runs import intervals, metrics, results
+from lengthwise.runs.folder import RunFolder
+from lengthwise.runs.intervals import Estimate
+from lengthwise.runs.results import Score
+
+# Scores that differ in these measure different things. Other conditions are lines of one panel.
+PANEL_CONDITIONS = ("corpus", "span", "stride")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    info: dict[str, Any]
+    recipe: str
+    log: list[metrics.Row]
+    scores: list[Score]
+
+    @property
+    def arm(self) -> str:
+        return str(self.info.get("arm") or self.folder.path.resolve().name)
+
+
+@dataclass
+class Line:
+    """One arm under one condition."""
+
+    arm: str
+    variant: str
+    scores: dict[int, list[Score]] = field(default_factory=lambda: defaultdict(list))  # by length
+
+    @property
+    def label(self) -> str:
+        return f"{self.arm} ({self.variant})" if self.variant else self.arm
+
+    @property
+    def seeds(self) -> list[int | None]:
+        return list(dict.fromkeys(s.seed for scores in self.scores.values() for s in scores))
+
+    def estimate(self, length: int) -> Estimate:
+        """One seed's own interval, or that of the mean of several."""
+        first, *others = scores = self.scores[length]
+        if not others:
+            return Estimate(first.value, first.low, first.high)
+        value, low, high = intervals.mean([score.value for score in scores])
+        if is_share(first.metric) and low is not None and high is not None:
+            low, high = max(0.0, low), min(1.0, high)
+        return Estimate(value, low, high)
+
+    def of_seed(self, seed: int | None, length: int) -> Score | None:
+        return next((score for score in self.scores.get(length, []) if score.seed == seed), None)
+
+
+@dataclass
+class Panel:
+    task: str
+    metric: str
+    setting: str
+    unit: str
+    training_lengths: set[int] = field(default_factory=set)
+    lines: dict[tuple[str, str], Line] = field(default_factory=dict)
+
+    @property
+    def lengths(self) -> list[int]:
+        return sorted({length for line in self.lines.values() for length in line.scores})
+
+    @property
+    def title(self) -> str:
+        return self.metric.replace("_", " ").capitalize()
+
+
+def is_share(metric: str) -> bool:
+    return metric.endswith(("accuracy", "weight"))
+
+
+def read_runs(paths: list[Path]) -> list[Run]:
+    """The runs in these folders. A study's folder stands for its members."""
+    folders = {}
+    for path in paths:
+        folder = RunFolder(path)
+        if not (folder.members() or folder.info.is_file() or folder.results.is_file()):
+            raise UserError(f"{path} holds no run, study or results.jsonl.")
+        folders.update({run.path.resolve(): run for run in folder.members() or [folder]})
+    return [
+        Run(
+            folder,
+            folder.read_info(),
+            folder.recipe.read_text("utf-8", "replace") if folder.recipe.is_file() else "",
+            metrics.read(folder.metrics),
+            results.read(folder.results),
+        )
+        for folder in folders.values()
+    ]
+
+
+def arm_names(runs: list[Run]) -> dict[Path, str]:
+    """What to put after the arm's name, for runs that would otherwise pass for one another."""
+    seen: dict[tuple[str, object], list[Run]] = defaultdict(list)
+    for run in runs:
+        seen[run.arm, run.info.get("seed")].append(run)
+    clashing = {arm for (arm, _), same in seen.items() if len(same) > 1}
+    homes = {run.folder.path: run.folder.path.resolve() for run in runs if run.arm in clashing}
+    # The seeds of one study's arm still belong together.
+    homes = {k: p.parents[1] if p.name.startswith("seed-") else p for k, p in homes.items()}
+    distinct = len({home.name for home in homes.values()}) == len(set(homes.values()))
+    suffixes = {path: f" in {home.name if distinct else home}" for path, home in homes.items()}
+    return {run.folder.path: suffixes.get(run.folder.path, "") for run in runs}
+
+
+def panels(runs: list[Run]) -> list[Panel]:
+    found: dict[tuple[str, str, str], Panel] = {}
+    suffixes = arm_names(runs)
+    for run in runs:
+        for score in run.scores:
+            words = {key: _describe(key, value) for key, value in score.condition.items()}
+            setting = ", ".join(words.pop(key) for key in PANEL_CONDITIONS if key in words)
+            key = (score.task, score.metric, setting)
+            panel = found.setdefault(key, Panel(*key, str(run.info.get("unit", "tokens"))))
+            if isinstance(trained := run.info.get("training_length"), int):
+                panel.training_lengths.add(trained)
+            name = (score.arm + suffixes[run.folder.path], ", ".join(words.values()))
+            panel.lines.setdefault(name, Line(*name)).scores[score.length].append(score)
+    return list(found.values())
+
+
+def _describe(key: str, value: object) -> str:
+    return f"{key} {('on' if value else 'off') if isinstance(value, bool) else value}"

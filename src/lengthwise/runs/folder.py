@@ -1,0 +1,63 @@
+"""Where a run keeps each of its files, and who may write them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lengthwise.errors import UserError, check_version
+from lengthwise.files import PathLike, read_json, remove_drafts, write_json
+
+INFO_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.recipe = self.path / "recipe.yaml"
+        self.info = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.results = self.path / "results.jsonl"
+        self.log = self.path / "train.log"  # only in a study
+        self.report = self.path / "report.html"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The system frees the lock when its holder dies."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. --out takes a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another process is writing to {self.path}. Wait for it, or choose another --out."
+            ) from None
+        try:
+            remove_drafts(self.path)
+            remove_drafts(self.checkpoints)
+            yield
+        finally:
+            lock.release()
+
+    def members(self) -> list["RunFolder"]:
+        """The runs of a study, which lie in ``<arm>/seed-<n>``."""
+        return [RunFolder(file.parent) for file in sorted(self.path.glob("*/seed-*/recipe.yaml"))]
+
+    def member(self, arm: str, seed: int) -> "RunFolder":
+        return RunFolder(self.path / arm / f"seed-{seed}")
+
+    def read_info(self) -> dict[str, Any]:
+        if not self.info.is_file():
+            return {}
+        info = read_json(self.info)
+        check_version(info.get("version"), INFO_VERSION, self.info)
+        return info
+
+    def update_info(self, **fields: object) -> None:
+        write_json(self.info, {"version": INFO_VERSION, **self.read_info(), **fields})

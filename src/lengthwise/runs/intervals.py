@@ -1,0 +1,41 @@
+"""Estimates with 95% intervals."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
+
+UPPER_QUANTILE = 0.975
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None
+    high: float | None
+
+
+def proportion(hits: int, trials: int) -> Estimate:
+    """Wilson's interval, which stays honest at 0 and at 1."""
+    z, share = float(ndtri(UPPER_QUANTILE)), hits / trials
+    centre = (hits + z * z / 2) / (trials + z * z)
+    margin = z * math.sqrt(hits * (1 - share) + z * z / 4) / (trials + z * z)
+    low, high = max(0.0, centre - margin), min(1.0, centre + margin)
+    return Estimate(share, min(low, share), max(high, share))
+
+
+def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
+    """Σ numerators / Σ denominators, with each pair as one independent sample."""
+    top, bottom = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
+    value, count = float(top.sum() / bottom.sum()), len(top)
+    if count < 2:
+        return Estimate(value, None, None)
+    error = np.std(top - value * bottom, ddof=1) / (math.sqrt(count) * bottom.mean())
+    margin = float(stdtrit(count - 1, UPPER_QUANTILE) * error)
+    return Estimate(value, value - margin, value + margin)
+
+
+def mean(values: ArrayLike) -> Estimate:
+    """Student's interval."""
+    return ratio(values, np.ones_like(values))

@@ -1,0 +1,90 @@
+"""Checkpoints: ``step-<n>/`` with model.safetensors, optimizer.safetensors and state.json."""
+
+import dataclasses
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from lengthwise.errors import UserError, check_version
+from lengthwise.files import new_folder, read_json, write_json
+from lengthwise.progress import note
+from lengthwise.train.optimizer import Optimizer
+from lengthwise.train.plan import Position
+
+FORMAT_VERSION = 1
+KEPT = 2
+WEIGHTS, MOMENTS, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+
+
+def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> None:
+    path = folder / f"step-{position.step:08d}"
+    with new_folder(path) as draft:
+        for name, tensors in ((WEIGHTS, optimizer.parameters), (MOMENTS, optimizer.state())):
+            try:
+                save_file(
+                    {key: x.detach().contiguous() for key, x in tensors.items()}, draft / name
+                )
+            except SafetensorError as error:
+                raise OSError(f"Cannot write the checkpoint {path}: {error}") from None
+        state = {
+            "version": FORMAT_VERSION,
+            "position": dataclasses.asdict(position),
+            "data": data,
+            "sha256": {name: _digest(draft / name) for name in (WEIGHTS, MOMENTS)},
+        }
+        write_json(draft / STATE, state)
+    for old in [other for other in _newest_first(folder) if other.name <= path.name][KEPT:]:
+        shutil.rmtree(old)
+
+
+def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:
+    """Load the newest whole checkpoint, if there is any, into the parameters and moments."""
+    paths = _newest_first(folder)
+    for path in paths:
+        if (whole := _verified(path)) is None:
+            note(f"The checkpoint {path} is damaged, and is passed over.")
+            continue
+        position, trained_on = whole
+        if trained_on != data:
+            raise UserError(
+                f"The run in {folder.parent} began on other text or with another tokenizer. "
+                "Pass the same --data to resume it, or choose another --out."
+            )
+        weights, parameters = load_file(path / WEIGHTS), optimizer.parameters
+        if {k: x.shape for k, x in weights.items()} != {k: x.shape for k, x in parameters.items()}:
+            raise UserError(f"The checkpoint {path} belongs to another model than the recipe's.")
+        with torch.no_grad():
+            for name, parameter in parameters.items():
+                parameter.copy_(weights[name])
+        optimizer.load(load_file(path / MOMENTS))
+        return position
+    if paths:
+        raise UserError(f"Every checkpoint is damaged. Delete {folder} to train from the start.")
+    return Position()
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*"), reverse=True)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _verified(path: Path) -> tuple[Position, str] | None:
+    try:
+        state: dict[str, Any] = read_json(path / STATE)
+    except (OSError, UserError):
+        return None
+    check_version(state.get("version"), FORMAT_VERSION, path)
+    try:
+        whole = all(state["sha256"][name] == _digest(path / name) for name in (WEIGHTS, MOMENTS))
+        return (Position(**state["position"]), state["data"]) if whole else None
+    except (OSError, KeyError, TypeError):
+        return None

@@ -1,0 +1,151 @@
+"""The training loop."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from lengthwise import hardware
+from lengthwise.data.batches import Batch, Source
+from lengthwise.errors import UserError
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.progress import note, track
+from lengthwise.runs import metrics
+from lengthwise.runs.folder import RunFolder
+from lengthwise.train import checkpoints
+from lengthwise.train.optimizer import Optimizer, select
+from lengthwise.train.plan import Plan, Position
+from lengthwise.train.settings import Phase, TrainSettings
+from lengthwise.train.signals import stop_requests
+
+# Scores the model on validation data, given a length and the step.
+Validate = Callable[[int, int], dict[str, float]]
+
+
+class Trainer:
+    """Weights stay in fp32. With bf16 precision, the products run under autocast."""
+
+    def __init__(
+        self, model: LengthwiseForCausalLM, source: Source, settings: TrainSettings, seed: int
+    ) -> None:
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise UserError("Training runs in one process. Start it without torchrun.")
+        self.source, self.settings, self.seed = source, settings, seed
+        self.device = hardware.pick_device(settings.device)
+        self.dtype = hardware.compute_dtype(settings.precision, self.device)
+        self.accelerator = Accelerator(
+            cpu=self.device.type == "cpu", device_placement=False, mixed_precision="no"
+        )
+        self.model = model.to(self.device, torch.float32)
+        model.set_backend(settings.backend)
+        if settings.gradient_checkpointing:
+            # transformers renamed the method during its 5.x releases.
+            older: Any = model.gradient_checkpointing_enable
+            getattr(model, "activation_checkpointing_enable", older)()
+        for phase in settings.phases:  # A phase that cannot run fails before the first one does.
+            self._enter(phase)
+        self.forward = self.accelerator.prepare(model)
+        self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
+        self.plan = Plan(settings, Position())
+
+    def restore(self, folder: RunFolder) -> None:
+        """Go to the folder's newest checkpoint, if it has one."""
+        position = checkpoints.restore(folder.checkpoints, self.optimizer, self.source.fingerprint)
+        self.plan = Plan(self.settings, position)
+
+    def run(self, folder: RunFolder, validate: Validate) -> None:
+        """Train to the end. Raises KeyboardInterrupt, after saving, on Ctrl-C or SIGTERM."""
+        plan, position = self.plan, self.plan.position
+        metrics.rewind(folder.metrics, position.step)
+        if position.step:
+            note(f"Resuming after step {position.step:,}.")
+        with stop_requests() as stop, track("Training", plan.run_end, position.step) as advance:
+            while not plan.finished:
+                index = position.phase
+                self._enter(plan.phase)
+                while position.phase == index:
+                    end = plan.run_end
+                    row = self._step(validate)
+                    milestone = position.phase != index or stop.is_set()
+                    if (
+                        milestone
+                        or "validation" in row
+                        or row["step"] % self.settings.log_every == 0
+                    ):
+                        metrics.append(folder.metrics, row)
+                    if milestone or position.step % self.settings.checkpoint_every == 0:
+                        data = self.source.fingerprint
+                        checkpoints.save(folder.checkpoints, self.optimizer, position, data)
+                    if milestone and stop.is_set():
+                        note(f"Saved after step {position.step:,}. The same command resumes.")
+                        raise KeyboardInterrupt
+                    advance(1 + end - plan.run_end, f"{row['phase']}, loss {row['loss']:.3f}")
+        self._enter(self.settings.phases[-1])
+        self.model.requires_grad_(True).eval()
+
+    def accumulate(self, batch: Batch) -> float:
+        """Add the gradient of the mean loss over all the batch's targets. Returns that loss."""
+        targets, total = max(1, batch.target_count), torch.zeros((), device=self.device)
+        self.model.train()
+        for part in batch.split(self.settings.micro_batch_size or len(batch.inputs)):
+            with hardware.autocast(self.device, self.dtype):
+                arguments = part.arguments(self.device)
+                loss = self.forward(
+                    **arguments, num_items_in_batch=targets, output_logits=False
+                ).loss
+            self.accelerator.backward(loss)
+            total += loss.detach()
+        return float(total)
+
+    def _enter(self, phase: Phase) -> None:
+        self.model.set_attention(phase.attention)
+        frozen = select(self.model, phase.freeze)
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(parameter not in frozen)
+        absent = select(self.model, [] if phase.attention else ["attention"])
+        if (frozen | absent).issuperset(self.model.parameters()):
+            raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
+
+    def _step(self, validate: Validate) -> metrics.Row:
+        plan, position, started = self.plan, self.plan.position, time.perf_counter()
+        length, rates = plan.length(self.seed), plan.rates()
+        batch = self.source.batch(self.seed, position.step, self.settings.batch_size, length)
+        loss = self.accumulate(batch)
+        limit = self.settings.clip or math.inf
+        norm = float(self.accelerator.clip_grad_norm_(self.optimizer.parameters.values(), limit))
+        if not math.isfinite(loss + norm):
+            raise UserError(
+                f"The loss or its gradient is not finite at step {position.step + 1}. The "
+                "checkpoints are intact. Lower the learning rate, and train into another --out."
+            )
+        self.optimizer.step(rates)
+        position.step += 1
+        row: dict[str, Any] = {"step": position.step, "loss": loss, "phase": plan.phase.name}
+        row |= {**rates, "grad_norm": norm, "length": length}
+        row["tokens_per_second"] = round(batch.inputs.numel() / (time.perf_counter() - started))
+        row |= self._review(validate)
+        position.seconds += time.perf_counter() - started
+        return {**row, "seconds": round(position.seconds, 2)}
+
+    def _review(self, validate: Validate) -> metrics.Row:
+        """Validate where it is due, and move the curriculum and the phase on."""
+        plan, step = self.plan, self.plan.position.step
+        curriculum, goal = self.settings.curriculum, plan.phase.until
+        every = self.settings.validate_every
+        scores = cache(lambda length: validate(length, step))
+        # A phase's goal is judged at its full length, and so not before the curriculum is there.
+        growing = plan.longest < plan.full_length
+        if curriculum and growing and step % curriculum.every == 0:
+            plan.position.length_gain += curriculum.increment * curriculum.met(scores(plan.longest))
+        judged = goal is not None and not growing and step % goal.every == 0
+        row = {}
+        if judged or (every and (step % every == 0 or step == plan.phase_end)):
+            row["validation"] = scores(plan.full_length)
+        if step == plan.phase_end or (goal and judged and goal.met(row["validation"])):
+            plan.end_phase()
+        return row

@@ -1,0 +1,90 @@
+"""Which rule updates each parameter. One without a gradient is neither stepped nor decayed."""
+
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.errors import UserError
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.blocks import Block
+from lengthwise.nn.basics import Linear
+from lengthwise.train.muon import Muon
+from lengthwise.train.settings import OptimizerSettings
+
+# A projection to a few gates is a set of separate vectors rather than a map between spaces.
+THINNEST_FOR_MUON = 16
+
+
+class Optimizer:
+    def __init__(
+        self, model: LengthwiseForCausalLM, settings: OptimizerSettings, dtype: torch.dtype
+    ) -> None:
+        self.parameters = dict(model.named_parameters())
+        self.rules: dict[str, torch.optim.Optimizer] = {}  # by the name of their rate
+        projections = [m.weight for m in model.model.layers.modules() if isinstance(m, Linear)]
+        matrices: set[Tensor] = {w for w in projections if min(w.shape) >= THINNEST_FOR_MUON}
+        self._on_muon = matrices if settings.name == "muon" else set()
+        scales = {p: by for part, by in settings.lr_scale.items() for p in select(model, [part])}
+
+        def groups(on_muon: bool) -> list[dict[str, Any]]:
+            found = defaultdict(list)
+            for parameter in self.parameters.values():
+                if (parameter in self._on_muon) == on_muon:
+                    decay = settings.weight_decay if parameter.ndim == 2 else 0.0
+                    found[scales.get(parameter, 1.0), decay].append(parameter)
+            return [
+                {"params": parameters, "scale": scale, "weight_decay": decay / scale}
+                for (scale, decay), parameters in found.items()
+            ]
+
+        self.rules["lr"] = torch.optim.AdamW(
+            groups(False), settings.lr, settings.betas, settings.eps, fused=True
+        )
+        if self._on_muon:
+            self.rules["muon_lr"] = Muon(
+                groups(True), settings.muon_lr, settings.momentum, settings.weight_decay, dtype
+            )
+
+    def step(self, rates: dict[str, float]) -> None:
+        for name, rule in self.rules.items():
+            for group in rule.param_groups:
+                group["lr"] = rates[name] * group["scale"]
+            rule.step()
+            rule.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Every moment, as ``<parameter name>/<moment>``."""
+        return {
+            f"{name}/{moment}": value
+            for name, parameter in self.parameters.items()
+            for moment, value in self._rule(parameter).state.get(parameter, {}).items()
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for key, value in state.items():
+            name, moment = key.split("/")
+            parameter = self.parameters[name]
+            self._rule(parameter).state[parameter][moment] = value.to(parameter.device, copy=True)
+
+    def _rule(self, parameter: Tensor) -> torch.optim.Optimizer:
+        return self.rules["muon_lr" if parameter in self._on_muon else "lr"]
+
+
+def select(model: LengthwiseForCausalLM, patterns: list[str]) -> set[Tensor]:
+    """The parameters of the blocks with a named mixer, and those whose names fit a pattern."""
+    chosen: set[Tensor] = set()
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    for pattern in patterns:
+        found = [p for block in blocks if block.mixer_name == pattern for p in block.parameters()]
+        named = model.named_parameters(remove_duplicate=False)
+        found += [p for name, p in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not found:
+            raise UserError(
+                f"{pattern!r}, in freeze or lr_scale, matches nothing. Name one of the model's "
+                "mixers, or a part of a parameter's name such as embeddings, layers.0 or *_proj."
+            )
+        chosen.update(found)
+    return chosen

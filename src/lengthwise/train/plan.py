@@ -1,0 +1,76 @@
+"""Where a run stands, and what its settings ask for there."""
+
+from dataclasses import dataclass
+
+from lengthwise.data.batches import generator
+from lengthwise.train.settings import Phase, TrainSettings
+
+
+@dataclass
+class Position:
+    """With the weights and the optimiser's moments, this is all of a run's state."""
+
+    step: int = 0  # the number taken
+    phase: int = 0  # the number of phases finished
+    phase_start: int = 0
+    length_gain: int = 0  # what the curriculum has added to its start
+    seconds: float = 0.0
+
+
+class Plan:
+    def __init__(self, settings: TrainSettings, position: Position) -> None:
+        self.settings, self.position = settings, position
+
+    @property
+    def finished(self) -> bool:
+        return self.position.phase == len(self.settings.phases)
+
+    @property
+    def phase(self) -> Phase:
+        return self.settings.phases[self.position.phase]
+
+    @property
+    def phase_end(self) -> int:
+        steps = self.phase.steps
+        return self.settings.steps if steps is None else self.position.phase_start + steps
+
+    @property
+    def run_end(self) -> int:
+        """The last step, unless a phase that is still to end meets its goal."""
+        phases = self.settings.phases[self.position.phase :]
+        if phases and phases[-1].steps is None:
+            return self.settings.steps
+        return self.position.phase_start + sum(phase.steps or 0 for phase in phases)
+
+    @property
+    def full_length(self) -> int:
+        return self.settings.lengths[self.position.phase]
+
+    @property
+    def longest(self) -> int:
+        """The longest length that the curriculum allows so far."""
+        curriculum = self.settings.curriculum
+        if curriculum is None:
+            return self.full_length
+        return min(self.full_length, curriculum.start + self.position.length_gain)
+
+    def length(self, seed: int) -> int:
+        shortest = min(self.settings.min_length or self.longest, self.longest)
+        rng = generator("lengths", seed, self.position.step)
+        return int(rng.integers(shortest, self.longest, endpoint=True))
+
+    def rates(self) -> dict[str, float]:
+        """The next step's learning rates."""
+        phase, optimizer, start = self.phase, self.settings.optimizer, self.position.phase_start
+        if phase.schedule is None:
+            factor = self.settings.schedule.factor(self.position.step, self.run_end)
+        else:
+            factor = phase.schedule.factor(self.position.step - start, self.phase_end - start)
+        rates = {"lr": factor * (phase.lr or optimizer.lr)}
+        if optimizer.name == "muon":
+            rates["muon_lr"] = factor * (phase.muon_lr or optimizer.muon_lr)
+        return rates
+
+    def end_phase(self) -> None:
+        self.position.phase += 1
+        self.position.phase_start = self.position.step

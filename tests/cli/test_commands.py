@@ -1,0 +1,94 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from lengthwise import presets
+from lengthwise.cli import main
+from lengthwise.ops.native import builds
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lengthwise", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+def test_the_main_job(run, text_recipe, corpus, tmp_path):
+    status, out, _ = run("train", text_recipe, "--data", corpus, "--steps", 3, "--set", "seed=2")
+    assert (status, out.splitlines()[-1]) == (0, "Report: runs/text/report.html")
+    info = json.loads((tmp_path / "runs/text/run.json").read_text())
+    assert (info["steps"], info["seed"], info["backend"]) == (3, 2, "native")
+    scoring = ["--task", "perplexity", "--data", corpus, "--lengths", "24,48", "--limit", 2]
+    status, out, _ = run("eval", "runs/text", *scoring, "--set", "ccq=off")
+    assert status == 0
+    assert out.splitlines()[0].split()[-2:] == ["24", "48"]
+    assert run("report", "runs/text", "--out", "page.html")[1] == "Report: page.html\n"
+    assert run("generate", "runs/text", "--prompt", "a dog", "--temperature", 0)[1].startswith(
+        "a dog"
+    )
+
+
+def test_presets_and_info(run):
+    assert all(name in run("presets")[1] for name in [*presets.names(), "gla-hedgehog"])
+    assert run("presets", "lm-tiny")[1] == presets.path("lm-tiny").read_text(encoding="utf-8")
+    assert "arm: mamba2" in run("presets", "ccq-500m:mamba2")[1]
+    assert builds.instruction_set() in run("info")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train lm-tinny", "Did you mean 'lm-tiny'"),
+        ("train lm-tiny", "Pass --data"),
+        ("train lm-tiny --data nowhere", "no file or folder"),
+        ("train lm-tiny --steps 0", "--steps"),
+        ("train lm-tiny --set steps", "KEY=VALUE"),
+        ("train ccq-tiny:mamba", "Did you mean 'mamba2'"),
+        ("train PAIRS --data TEXT", "drop --data"),
+        ("train PAIRS --set train.device=abacus", "abacus"),
+        ("train PAIRS --out PAIRS", "is a file"),
+        ("study ccq-tiny", "Pass --data"),
+        ("eval nowhere", "nowhere"),
+        ("eval RUN", "Pass --data"),
+        ("eval RUN --data TEXT --task perplexty", "Did you mean 'perplexity'"),
+        ("eval RUN --data TEXT --lengths 4k", "'4k'"),
+        ("eval RUN --data TEXT --lengths 4,096", "'4,096'"),
+        ("eval RUN --data TEXT --set cqq=off", "Did you mean 'ccq'"),
+        ("generate RUN --top-p 2", "top_p"),
+        ("report nowhere", "holds no run"),
+        ("bench --shape huge", "huge"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_message(
+    run, command, message, text_run, pairs_recipe, corpus
+):
+    paths = {"RUN": text_run, "PAIRS": pairs_recipe, "TEXT": corpus}
+    status, _, err = run(*(paths.get(word, word) for word in command.split()))
+    assert status == 2
+    (line,) = err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["-m", "lengthwise", "--help"], "torch"),
+        (["-m", "lengthwise", "presets"], "torch"),
+        (["-c", "import lengthwise.ops, lengthwise.nn"], "transformers"),
+    ],
+)
+def test_heavy_imports_wait_until_they_are_needed(arguments, unwanted):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    trace = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert unwanted not in {line.rpartition("|")[2].strip() for line in trace.splitlines()}

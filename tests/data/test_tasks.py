@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+
+from lengthwise import UserError
+from lengthwise.data import PairsTask, RecallTask, pairs, recall
+from lengthwise.data.batches import IGNORE
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("length", [16, 17, 64, 5000])
+def test_recall_asks_for_values_that_follow_distinct_keys(length):
+    task = RecallTask(task="recall")
+    examples = task.draw(RNG, 20, length, 3)
+    keys = range(recall.FIRST_KEY, recall.FIRST_KEY + task.keys)
+    assert examples.tokens.max() < task.vocab_size
+    for row in examples.tokens.tolist():
+        assert (row[0], row[length + 1]) == (recall.BOS, recall.RECALL)
+        stored = {row[i]: row[i + 1] for i in range(1, length) if row[i] in keys}
+        assert len(stored) == 8
+        assert [stored[row[p - 1]] for _, p in examples.answers] == row[length + 3 :: 2]
+
+
+@pytest.mark.parametrize("name", ["joint", "modulo_only", "recall_only"])
+@pytest.mark.parametrize("length", [1, 25, 128])
+def test_pairs_have_the_papers_layout(name, length):
+    task = PairsTask(task=name)
+    examples = task.draw(RNG, 20, length, 1)
+    sums = task.running_sums(examples.tokens, length)
+    for n, row in enumerate(examples.tokens.tolist()):
+        stored = dict(zip(row[1 : 2 * length : 2], row[2 : 2 * length + 1 : 2], strict=True))
+        assert len(stored) == length
+        total = sum(value - pairs.FIRST_VALUE for value in stored.values()) % 10
+        assert sums[n, -1] == total
+        wanted = [] if name == "recall_only" else [pairs.MODULO, pairs.FIRST_VALUE + total]
+        if name != "modulo_only":
+            wanted += [pairs.RECALL, row[-2], stored[row[-2]]]
+            assert row[task.asked_positions(examples.tokens, length)[n] - 1] == row[-2]
+        assert row[2 * length + 1 :] == wanted
+
+
+def test_only_answers_are_trained_on_and_every_pair_gets_asked():
+    task = PairsTask(task="joint", queries=2)
+    batch = task.batch(0, 5, 2000, 4)
+    assert (batch.targets != IGNORE).nonzero()[:, 1].unique().tolist() == [9, 12, 14]
+    assert torch.equal(batch.targets[:, 9], batch.inputs[:, 10])
+    asked = (batch.inputs[:, 1:8:2] == batch.inputs[:, 12:13]).sum(0)
+    assert 430 < asked.min() <= asked.max() < 570
+    assert torch.equal(task.batch(0, 5, 2000, 4).inputs, batch.inputs)
+    assert not torch.equal(task.batch(0, 6, 2000, 4).inputs, batch.inputs)
+
+
+@pytest.mark.parametrize(
+    ("task", "length"), [(RecallTask(task="recall", pairs=9), 16), (PairsTask(task="joint"), 129)]
+)
+def test_an_impossible_length_is_refused(task, length):
+    with pytest.raises(UserError, match=f"length of {length}"):
+        task.draw(RNG, 1, length, 1)

@@ -1,0 +1,78 @@
+import shutil
+
+import pytest
+
+from lengthwise import StudyError, UserError, jobs
+from lengthwise.bench import delta_rule
+from lengthwise.runs import results
+from lengthwise.runs.folder import RunFolder
+from tests import small
+
+
+def test_eval_adds_to_a_runs_results(text_run, corpus, tmp_path):
+    run = shutil.copytree(text_run, tmp_path / "run")
+    before, options = results.read(run / "results.jsonl"), {"lengths": [64], "limit": 3}
+    on = jobs.evaluate(run, data=f"mine={corpus}", **options)
+    off = jobs.evaluate(run / "model", data={"mine": corpus}, changes={"ccq": False}, **options)
+    assert jobs.evaluate(run, tasks="perplexity", data=f"mine={corpus}", **options) == on
+    assert results.read(run / "results.jsonl") == before + on + off
+    assert [score.metric for score in on] == ["perplexity", "bits_per_byte"]
+    assert off[0].condition == {"corpus": "mine", "ccq": False}
+    assert off[0].value != on[0].value
+    assert "ccq off" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_model_folder_is_scored_on_its_own(text_run, corpus, tmp_path):
+    model = shutil.copytree(text_run / "model", tmp_path / "mine")
+    scores = jobs.evaluate(model, data=corpus, limit=1, out=tmp_path / "out")
+    assert {(score.arm, score.length) for score in scores} == {
+        ("mine", n) for n in (16, 32, 64, 128)
+    }
+    assert (tmp_path / "out" / "report.html").is_file()
+
+
+def test_a_generated_task_is_scored_again_with_probes(pairs_recipe, tmp_path):
+    run = jobs.train(pairs_recipe, out=tmp_path)
+    assert jobs.evaluate(run, limit=16) == results.read(run / "results.jsonl")
+    probed = jobs.evaluate(run, tasks="probes", lengths=[8], limit=8, changes={"temperature": 0.5})
+    assert [score.condition for score in probed] == [
+        {"temperature": 0.5, "layer": n} for n in (1, 2, 2, 2)
+    ]
+    with pytest.raises(UserError, match="distinct keys"):
+        jobs.evaluate(run, lengths=[8, 17])
+
+
+def test_generation_streams_what_it_returns(text_run):
+    pieces, options = [], {"max_new_tokens": 30, "seed": 1}
+    text = jobs.generate(text_run, "the cat", stream=pieces.append, **options)
+    assert text.startswith("the cat")
+    assert "".join(pieces) == text == jobs.generate(text_run, "the cat", **options)
+    assert len(pieces) > 2
+
+
+def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
+    arms = {"good": {"eval.conditions": [{}, {"ccq": False}]}, "bad": {"train.optimizer.lr": 1e30}}
+    recipe = small.write_recipe(
+        tmp_path / "s.yaml", {**small.PAIRS, "study": {"seeds": [0, 1], "arms": arms}}
+    )
+    out = RunFolder(tmp_path / "out")
+    with pytest.raises(StudyError, match="1 of 2 runs failed"):
+        jobs.study(recipe, out=out.path, seed=0)
+    assert "not finite" in out.report.read_text(encoding="utf-8")
+
+    finished = out.member("good", 0).log.stat().st_mtime_ns
+    jobs.study(recipe, out=out.path, arms="good")
+    assert out.member("good", 0).log.stat().st_mtime_ns == finished
+    found = {(s.arm, s.seed, s.condition.get("ccq")) for s in results.read(out.results)}
+    assert found == {("good", seed, ccq) for seed in (0, 1) for ccq in (None, False)}
+    with pytest.raises(UserError, match="another recipe"):
+        jobs.study(recipe, out=out.path, steps=9)
+
+
+def test_the_benchmark_refuses_to_time_results_that_differ(monkeypatch):
+    monkeypatch.setitem(delta_rule.SHAPES, "small", (1, 70, 2, 8, 16))
+    works = [comparison.work for comparison in jobs.bench(shapes=["small"], rounds=1)]
+    assert works == ["delta rule forward", "delta rule forward and backward"]
+    monkeypatch.setattr(delta_rule.ops, "gated_delta_rule", lambda q, k, v, g, beta: (v, None))
+    with pytest.raises(RuntimeError, match="differ"):
+        jobs.bench(shapes=["small"], rounds=1)

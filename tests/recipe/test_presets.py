@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from lengthwise import LengthwiseConfig, LengthwiseForCausalLM, jobs, presets
+from lengthwise.models.layers import blocks
+from lengthwise.recipe.files import arms
+from lengthwise.recipe.loading import load
+from lengthwise.runs import metrics
+
+EVERY = [f"{name}:{arm}".rstrip(":") for name in presets.names() for arm in ["", *arms(name)]]
+PAPER = ["transformer", "mamba2", "gla", "gla-hedgehog", "gated-deltanet"]
+PAPER += ["ccq-gla", "ccq-gated-deltanet"]
+
+
+def millions(name):
+    recipe = load(name)
+    shape = recipe.model.model_dump(exclude={"init_from", "add_ccq"})
+    with torch.device("meta"):
+        model = LengthwiseForCausalLM(LengthwiseConfig(vocab_size=recipe.data.vocab_size, **shape))
+    return model.num_parameters() / 1e6
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_resolved_preset_loads_back(name, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(load(name).to_yaml())
+    assert load(tmp_path / "recipe.yaml").resolved() == load(name).resolved()
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("ccq-tiny", 3.5), ("ccq-500m", 512), ("ccq-1.3b", 1387)]
+)
+def test_the_seven_models_are_of_one_size(name, size):
+    assert arms(name) == PAPER
+    assert millions(f"{name}:gated-deltanet") == pytest.approx(size, rel=0.002)
+    assert [millions(f"{name}:{arm}") for arm in PAPER] == pytest.approx([size] * 7, rel=0.04)
+    has_ccq = [bool(load(f"{name}:{arm}").model.layers[0].get("ccq")) for arm in PAPER]
+    assert has_ccq == [arm.startswith("ccq") for arm in PAPER]
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "tokens"), [("ccq-500m", 2**18, 15e9), ("ccq-1.3b", 2**19, 40e9)]
+)
+def test_the_papers_budgets(name, batch, tokens):
+    train = load(name).train
+    assert (train.length, train.batch_size * train.length) == (4096, batch)
+    assert train.steps * batch == pytest.approx(tokens, rel=1e-4)
+
+
+def test_the_hybrid_has_every_mixer():
+    assert len({entry["mixer"] for entry in blocks(load("lm-tiny-hybrid").model.layers)}) == 5
+
+
+@pytest.mark.parametrize("name", [*(f"ccq-tiny:{arm}" for arm in PAPER), "lm-tiny-hybrid"])
+def test_a_tiny_preset_learns(name, corpus, tmp_path):
+    changes = {"train.length": 32, "train.batch_size": 2, "eval.lengths": []}
+    run = jobs.train(name, data=corpus, out=tmp_path, steps=12, changes=changes)
+    first, *_, last = metrics.read(run / "metrics.jsonl")
+    assert last["loss"] < first["loss"] - 1
