@@ -45,7 +45,9 @@ class _Lines:
     def advance(self, amount: float, status: str) -> None:
         self.done += amount
         now = time.monotonic()
-        if now < self.due or self.done == self.first:
+        if self.done == self.first:  # Starting up says nothing about the pace.
+            self.started, self.due = now, now + SECONDS_BETWEEN_LINES / 6
+        if now < self.due:
             return
         self.due = now + SECONDS_BETWEEN_LINES
         if self.total is None:

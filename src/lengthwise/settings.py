@@ -89,16 +89,15 @@ def _known(kind: type[Settings], path: list[str]) -> list[str]:
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is repeated", key.start_mark
-                    )
+                    problem = f"{key.value} is repeated"
+                    raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
 
 
 def parse_yaml(text: str | bytes, where: object) -> Any:

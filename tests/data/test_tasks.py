@@ -44,6 +44,7 @@ def test_only_answers_are_trained_on_and_every_pair_gets_asked():
     task = PairsTask(task="joint", queries=2)
     batch = task.batch(0, 5, 2000, 4)
     assert (batch.targets != IGNORE).nonzero()[:, 1].unique().tolist() == [9, 12, 14]
+    assert batch.weights[0, [9, 12, 14]].tolist() == [1, 0.5, 0.5]
     assert torch.equal(batch.targets[:, 9], batch.inputs[:, 10])
     asked = (batch.inputs[:, 1:8:2] == batch.inputs[:, 12:13]).sum(0)
     assert 430 < asked.min() <= asked.max() < 570

@@ -109,6 +109,15 @@ def test_a_large_vocabulary_never_has_all_its_logits():
     close(got, torch.autograd.grad(3 * wanted, list(model.parameters())), 1e-5)
 
 
+@pytest.mark.parametrize("output_logits", [False, True])
+def test_a_target_of_weight_two_counts_twice(output_logits):
+    model, x, y = zoo.model("gla"), tokens(2, 5), tokens(2, 5)
+    weights = torch.tensor([[1.0], [2.0]]).expand(2, 5)
+    got = model(x, targets=y, target_weights=weights, output_logits=output_logits).loss
+    wanted = model(x[[0, 1, 1]], targets=y[[0, 1, 1]]).loss
+    close(*([z, *torch.autograd.grad(z, list(model.parameters()))] for z in (got, wanted)), 1e-5)
+
+
 def test_lm_tiny_compiles_whole_on_the_native_backend():
     shape = load("lm-tiny").model.model_dump(exclude={"init_from", "add_ccq"})
     model, x = zoo.model(**shape, vocab_size=4096).train(), tokens(2, 40)

@@ -97,8 +97,21 @@ def test_a_goal_ends_a_phase_once_the_curriculum_is_through(pairs_recipe, tmp_pa
 
 def test_a_goal_that_is_missed_holds_the_curriculum(pairs_recipe, tmp_path):
     curriculum = {"metric": "modulo_accuracy", "at_least": 0.99, "start": 2, "every": 1}
-    run = jobs.train(pairs_recipe, out=tmp_path, changes={"train.curriculum": curriculum})
-    assert set(log(run, "length")) == {1, 2}
+    phases = [DELAY[0], {**DELAY[1], "curriculum": False}]
+    changes = {"train.curriculum": curriculum, "train.phases": phases, "train.min_length": None}
+    assert (
+        log(jobs.train(pairs_recipe, out=tmp_path, changes=changes), "length") == [2] * 4 + [4] * 4
+    )
+
+
+def test_estimating_the_time_changes_nothing(pairs_recipe, tmp_path, monkeypatch, capsys):
+    changes = {"train.phases": DELAY}
+    plain = jobs.train(pairs_recipe, out=tmp_path / "plain", changes=changes)
+    monkeypatch.setattr("lengthwise.train.loop.WORTH_ESTIMATING", 1)
+    assert weights(jobs.train(pairs_recipe, out=tmp_path / "timed", changes=changes)) == weights(
+        plain
+    )
+    assert "Estimated time: 0:" in capsys.readouterr().err
 
 
 def test_absent_and_frozen_parts_are_untouched(pairs_recipe, tmp_path):

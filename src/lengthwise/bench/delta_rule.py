@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from inspect import unwrap
 
 import torch
 import torch.nn.functional as F
@@ -37,8 +36,7 @@ def compare(name: str, shape: tuple[int, int, int, int, int], rounds: int) -> It
         leaves = [x.detach().requires_grad_() for x in inputs]
         return list(torch.autograd.grad(op(*leaves)[0], leaves, d_output))
 
-    # Unwrapped, it skips the search for a GPU kernel and the warning about finding none.
-    rivals = (ops.gated_delta_rule, unwrap(torch_chunk_gated_delta_rule))
+    rivals = (ops.gated_delta_rule, torch_chunk_gated_delta_rule)
     for work, run in (("forward", forward), ("forward and backward", both_ways)):
         ours, peer = (partial(run, op) for op in rivals)
         for got, wanted in zip(ours(), peer(), strict=True):

@@ -1,6 +1,6 @@
 """A step's tokens, and what the trainer asks of whatever makes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -15,21 +15,26 @@ class Batch:
     inputs: Tensor  # [B, T]
     targets: Tensor  # [B, T]: what each position should predict, or IGNORE
     starts: Tensor | None = None  # [B, T]: true where a document begins
+    weights: Tensor | None = None  # [B, T]: how much each target counts, where not all count 1
 
     @property
-    def target_count(self) -> int:
-        return int((self.targets != IGNORE).sum())
+    def target_count(self) -> float:
+        return float(
+            ((self.targets != IGNORE) * (1 if self.weights is None else self.weights)).sum()
+        )
 
     def split(self, rows: int) -> list["Batch"]:
         parts = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
         return [
-            Batch(self.inputs[p], self.targets[p], None if self.starts is None else self.starts[p])
-            for p in parts
+            replace(self, **{name: x[part] for name, x in vars(self).items() if x is not None})
+            for part in parts
         ]
 
     def arguments(self, device: torch.device) -> dict[str, Tensor]:
         """The model's keywords. Rows that hold several documents are packed into one."""
         arguments = {"input_ids": self.inputs, "targets": self.targets}
+        if self.weights is not None:
+            arguments["target_weights"] = self.weights
         if self.starts is not None and self.starts[:, 1:].any():
             starts = self.starts.clone()
             starts[:, 0] = True

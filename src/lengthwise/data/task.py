@@ -1,5 +1,6 @@
 """What generated tasks have in common."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,7 +54,11 @@ class Task(Settings):
         positions = [position for _, position in examples.answers]
         targets = torch.full_like(examples.tokens, IGNORE)
         targets[:, positions] = examples.tokens[:, positions]
-        return Batch(examples.tokens[:, :-1], targets[:, 1:])
+        # More queries only lower the noise. At full weight they would drown the other answers.
+        counts = Counter(kind for kind, _ in examples.answers)
+        weights = torch.zeros(targets.shape)
+        weights[:, positions] = torch.tensor([1 / counts[kind] for kind, _ in examples.answers])
+        return Batch(examples.tokens[:, :-1], targets[:, 1:], weights=weights[:, 1:])
 
 
 def distinct(rng: np.random.Generator, rows: int, count: int, choices: int) -> NDArray[np.int64]:

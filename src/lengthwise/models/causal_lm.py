@@ -59,7 +59,8 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         *,
         labels: Tensor | None = None,
         targets: Tensor | None = None,
-        num_items_in_batch: Tensor | int | None = None,
+        target_weights: Tensor | None = None,
+        num_items_in_batch: Tensor | float | None = None,
         cu_seqlens: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
@@ -79,6 +80,7 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
             labels: Aligned with the input. Nothing is predicted across a document's end.
             targets: Instead of `labels`, what each position should predict. It is transformers'
                 `shift_labels`, under a name that `Trainer` does not take for a required label.
+            target_weights: How much each position's prediction counts in the mean loss.
             cu_seqlens: The offsets of documents packed in one row. `position_ids` that restart at
                 0 do the same, and have no other effect.
             cache: Continued from and advanced in place. `past_key_values` is its older name.
@@ -122,18 +124,25 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
                 if cu_seqlens is None:
                     cu_seqlens = inputs.packed_offsets(position_ids, hidden, mask)
                 targets = next_token_targets(wanted, mask, cu_seqlens)
+            shares = (targets != IGNORE) * (1.0 if target_weights is None else target_weights)
             if num_items_in_batch is None:
-                num_items_in_batch = (targets != IGNORE).sum().clamp(min=1)
+                num_items_in_batch = shares.sum().clamp(min=torch.finfo(shares.dtype).tiny)
             complete = isinstance(logits_to_keep, int) and logits_to_keep == 0
-            loss = self._loss(hidden, logits if complete else None, targets) / num_items_in_batch
+            loss = (
+                self._loss(hidden, logits if complete else None, targets, shares)
+                / num_items_in_batch
+            )
 
         carried = {inputs.CACHE_NAME: getattr(base, inputs.CACHE_NAME)}
         output = CausalLMOutputWithPast(loss, logits, hidden_states=base.hidden_states, **carried)
         return output.to_tuple() if return_dict is False else output
 
-    def _loss(self, hidden: Tensor, logits: Tensor | None, targets: Tensor) -> Tensor:
+    def _loss(
+        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, shares: Tensor
+    ) -> Tensor:
         # An adapter or a quantised head is more than its weight, so it has to be called.
         if logits is None and type(self.lm_head) in (Linear, torch.nn.Linear):
-            return summed_loss(hidden, self.lm_head.weight, targets)
+            return summed_loss(hidden, self.lm_head.weight, targets, shares)
         logits = self.lm_head(hidden) if logits is None else logits
-        return F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), reduction="sum")
+        nats = F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), reduction="none")
+        return (nats * shares.flatten()).sum()

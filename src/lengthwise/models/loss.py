@@ -35,16 +35,16 @@ def next_token_targets(labels: Tensor, mask: Tensor | None, cu_seqlens: Tensor |
     return targets.masked_fill(following >= own_end, IGNORE)
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """Σ cross_entropy(hidden @ weightᵀ, targets), a block of rows at a time."""
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+    """Σ shares · cross_entropy(hidden @ weightᵀ, targets), a block of rows at a time."""
+    hidden, targets, shares = hidden.flatten(0, -2), targets.flatten(), shares.flatten()
     if not torch.compiler.is_compiling() and not (scored := targets != IGNORE).all():
-        hidden, targets = hidden[scored], targets[scored]
+        hidden, targets, shares = hidden[scored], targets[scored], shares[scored]
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     track = torch.is_grad_enabled()
     with no_autocast(hidden):
-        loss: Tensor = _BlockedLoss.apply(hidden, weight, targets, dtype, track)  # type: ignore[no-untyped-call]
+        loss: Tensor = _BlockedLoss.apply(hidden, weight, targets, shares, dtype, track)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -53,7 +53,13 @@ class _BlockedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, track: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        shares: Tensor,
+        dtype: torch.dtype,
+        track: bool,
     ) -> Tensor:
         wide = state_dtype(weight.dtype)
         d_hidden = torch.empty_like(hidden) if track and hidden.requires_grad else None
@@ -62,25 +68,24 @@ class _BlockedLoss(torch.autograd.Function):
         rows = rows_per_block(len(weight), weight.device)
         for start in range(0, len(hidden), rows):
             x, wanted = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
-            scored = wanted != IGNORE
-            wanted = wanted * scored
+            share, wanted = shares[start : start + rows, None], wanted * (wanted != IGNORE)
             log_p = widen(x @ matrix.T).log_softmax(-1)
-            total -= (log_p.gather(1, wanted) * scored).sum()
+            total -= (log_p.gather(1, wanted) * share).sum()
             if d_hidden is None and d_weight is None:
                 continue
             d_logits = (
                 log_p.exp_().scatter_add_(1, wanted, -torch.ones_like(log_p[:, :1])).to(dtype)
             )
             if d_hidden is not None:
-                d_hidden[start : start + rows] = (d_logits @ matrix) * scored
+                d_hidden[start : start + rows] = (d_logits @ matrix) * share
             if d_weight is not None and dtype == wide:
-                d_weight.addmm_(d_logits.T, x * scored)
+                d_weight.addmm_(d_logits.T, (x * share).to(dtype))
             elif d_weight is not None:
-                d_weight += d_logits.T @ (x * scored)
+                d_weight += d_logits.T @ (x * share).to(dtype)
         ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients = (None if d is None else d * d_total.to(d.dtype) for d in ctx.saved_tensors)
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None

@@ -3,8 +3,10 @@
 import math
 import os
 import time
+import timeit
 from collections.abc import Callable
-from functools import cache
+from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from lengthwise.train.optimizer import Optimizer, select
 from lengthwise.train.plan import Plan, Position
 from lengthwise.train.settings import Phase, TrainSettings
 from lengthwise.train.signals import stop_requests
+
+WORTH_ESTIMATING = 1000  # steps
 
 # Scores the model on validation data, given a length and the step.
 Validate = Callable[[int, int], dict[str, float]]
@@ -64,6 +68,8 @@ class Trainer:
         metrics.rewind(folder.metrics, position.step)
         if position.step:
             note(f"Resuming after step {position.step:,}.")
+        if plan.run_end - position.step >= WORTH_ESTIMATING:
+            note(f"Estimated time: {timedelta(seconds=round(self.estimate()))}.")
         with stop_requests() as stop, track("Training", plan.run_end, position.step) as advance:
             while not plan.finished:
                 index = position.phase
@@ -90,7 +96,7 @@ class Trainer:
 
     def accumulate(self, batch: Batch) -> float:
         """Add the gradient of the mean loss over all the batch's targets. Returns that loss."""
-        targets, total = max(1, batch.target_count), torch.zeros((), device=self.device)
+        targets, total = batch.target_count or 1, torch.zeros((), device=self.device)
         self.model.train()
         for part in batch.split(self.settings.micro_batch_size or len(batch.inputs)):
             with hardware.autocast(self.device, self.dtype):
@@ -101,6 +107,21 @@ class Trainer:
             self.accelerator.backward(loss)
             total += loss.detach()
         return float(total)
+
+    def estimate(self) -> float:
+        """The seconds left, from timing a pass of each phase: their costs can differ tenfold."""
+        settings, seconds = self.settings, 0.0
+        rows = min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
+        for phase, steps in self.plan.steps_left():
+            self._enter(phase)
+            longest = phase.length or settings.length
+            batch = self.source.batch(
+                self.seed, 0, rows, (longest + (settings.min_length or longest)) // 2
+            )
+            fastest = min(timeit.repeat(partial(self.accumulate, batch), repeat=3, number=1))
+            seconds += fastest * steps * settings.batch_size / rows
+        self.model.zero_grad()
+        return seconds
 
     def _enter(self, phase: Phase) -> None:
         self.model.set_attention(phase.attention)

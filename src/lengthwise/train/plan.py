@@ -42,6 +42,15 @@ class Plan:
             return self.settings.steps
         return self.position.phase_start + sum(phase.steps or 0 for phase in phases)
 
+    def steps_left(self) -> list[tuple[Phase, int]]:
+        """Each phase still to end, and the most steps that it has to take."""
+        first, *later = self.settings.phases[self.position.phase :]
+        left, end = [(first, self.phase_end - self.position.step)], self.phase_end
+        for phase in later:
+            left.append((phase, phase.steps or self.settings.steps - end))
+            end += left[-1][1]
+        return left
+
     @property
     def full_length(self) -> int:
         return self.settings.lengths[self.position.phase]
@@ -50,7 +59,7 @@ class Plan:
     def longest(self) -> int:
         """The longest length that the curriculum allows so far."""
         curriculum = self.settings.curriculum
-        if curriculum is None:
+        if curriculum is None or not self.phase.curriculum:
             return self.full_length
         return min(self.full_length, curriculum.start + self.position.length_gain)
 

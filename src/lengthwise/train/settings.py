@@ -83,6 +83,7 @@ class Phase(Settings):
     steps: PositiveInt | None = None  # the last phase may leave it out, and takes the rest
     until: Goal | None = None  # ends the phase before its steps are used up
     attention: bool = True
+    curriculum: bool = True  # False trains at the full length, however far the curriculum is
     freeze: list[str] = []  # names of mixers, or patterns of parameter names
     length: PositiveInt | None = None
     lr: PositiveFloat | None = None
