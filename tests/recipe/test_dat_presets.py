@@ -40,7 +40,8 @@ def test_an_arm_computes_its_formula(preset, arm):
 def test_a_control_differs_only_in_the_delay(arm):
     delayed, control = (load(f"dat-small:{name}") for name in (arm, arm.removesuffix("-delayed")))
     changed = differences(control.resolved(), delayed.resolved())
-    assert changed[1:] == ["train.phases.0.attention: True -> False"]
+    keys = [line.partition(":")[0] for line in changed]
+    assert keys == ["arm", "train.phases.0.until", "train.phases.0.attention"]
 
 
 def test_the_papers_schedule():

@@ -48,7 +48,8 @@ def test_runs_of_one_name_are_not_mistaken_for_seeds(tmp_path):
 
 def test_names_stay_text(tmp_path):
     run = write_run(tmp_path, r"_<script>$\bad$", 0, 0.5, corpus="<script>")
-    assert "<script>" not in jobs.report(run).read_text(encoding="utf-8")
+    assert "<script>" not in jobs.report(run, figures=run / "charts").read_text(encoding="utf-8")
+    assert [file.name for file in (run / "charts").iterdir()] == ["t-x_accuracy-corpus-script.svg"]
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):

@@ -56,7 +56,7 @@ def _top(
 
 @app.command()
 def demo(out: Out = None) -> None:
-    """Train small models on generated tasks, and compare them by length. Downloads nothing."""
+    """Show both methods on generated tasks. Downloads nothing."""
     _show(jobs.demo(out=out))
 
 
@@ -143,9 +143,10 @@ def generate(
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run or study folders.")],
     out: Annotated[Path | None, Option(help="The HTML file to write.")] = None,
+    figures: Annotated[Path | None, Option(help="Also save the charts here, as SVG.")] = None,
 ) -> None:
     """Write one page that compares runs."""
-    print(f"Report: {jobs.report(folders, out=out)}")
+    print(f"Report: {jobs.report(folders, out=out, figures=figures)}")
 
 
 @app.command("presets")

@@ -9,11 +9,17 @@ from lengthwise.report.page import render
 from lengthwise.runs.folder import RunFolder
 
 
-def report(folders: PathLike | Iterable[PathLike], *, out: PathLike | None = None) -> Path:
+def report(
+    folders: PathLike | Iterable[PathLike],
+    *,
+    out: PathLike | None = None,
+    figures: PathLike | None = None,
+) -> Path:
     """Write one page over runs and studies, and return its path.
 
     Args:
         out: An HTML file or a folder. Defaults to the folder given, or for several, the current.
+        figures: A folder in which to also save each chart of scores as SVG.
     """
     paths = [Path(folder).expanduser() for folder in path_list(folders)]
     if not paths:
@@ -21,5 +27,9 @@ def report(folders: PathLike | Iterable[PathLike], *, out: PathLike | None = Non
     page = Path(out or (paths[0] if len(paths) == 1 else ".")).expanduser()
     if page.suffix.lower() not in (".html", ".htm"):
         page = RunFolder(page).report
-    write_text(page, render(paths))
+    html, charts = render(paths)
+    write_text(page, html)
+    if figures is not None:
+        for name, svg in charts.items():
+            write_text(Path(figures).expanduser() / f"{name}.svg", svg)
     return page

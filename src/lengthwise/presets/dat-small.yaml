@@ -1,6 +1,7 @@
 # The architectures of the DAT paper at a size for a CPU, with and without the delay.
 #
-# A delayed arm differs from its control in one setting: attention is off in the first phase.
+# A delayed arm has attention off in the first phase, and ends that phase once it can sum. Both arms
+# take the same number of steps.
 version: 1
 model:
   hidden_size: 96
@@ -31,7 +32,10 @@ study:
   seeds: [0, 1]
   arms:
     hybrid-block: {}
-    hybrid-block-delayed: &delayed {train.phases.0.attention: false}
+    hybrid-block-delayed: &delayed
+      train.phases.0.attention: false
+      # No longer than needed: this phase has no use for the keys, and their embeddings fade.
+      train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
 
     lstm: &lstm
       model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false, norm: false}]

@@ -1,5 +1,6 @@
 """Puts the charts and tables on one page."""
 
+import re
 from base64 import b64encode
 from collections import defaultdict
 from datetime import timedelta
@@ -24,7 +25,8 @@ EXPLANATIONS = {
 }
 
 
-def render(paths: list[Path]) -> str:
+def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
+    """The page, and its charts of scores as SVG, each under a name that is safe for a file."""
     runs = read_runs(paths)
     suffixes = arm_names(runs)
     named = [(run.arm + suffixes[run.folder.path], run) for run in runs]
@@ -32,9 +34,13 @@ def render(paths: list[Path]) -> str:
     arms = [name for name, _ in named] + [arm for panel in found for arm, _ in panel.lines]
     look = charts.looks(list(dict.fromkeys(arms)))
 
-    sections = defaultdict(list)
+    sections, figures = defaultdict(list), {}
     for panel in found:
-        sections[panel.task].append((panel, charts.score_chart(panel, look)))
+        chart = charts.score_chart(panel, look)
+        sections[panel.task].append((panel, chart))
+        figures["-".join(re.findall(r"\w+", f"{panel.task} {panel.metric} {panel.setting}"))] = (
+            chart
+        )
     # Losses on different tasks do not belong on one axis.
     by_task: dict[str, list[tuple[str, Run]]] = defaultdict(list)
     for name, run in named:
@@ -50,13 +56,14 @@ def render(paths: list[Path]) -> str:
 
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
     environment.filters.update(image=_image, number=_number, clock=_clock)
-    return environment.get_template("page.html").render(
+    page = environment.get_template("page.html").render(
         title=", ".join(path.resolve().name for path in paths),
         runs=named,
         sections=sections,
         curves=curves,
         explanations=EXPLANATIONS,
     )
+    return page, figures
 
 
 def _image(svg: str) -> str:
