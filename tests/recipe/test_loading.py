@@ -1,7 +1,7 @@
 import pytest
 
 from lengthwise import UserError
-from lengthwise.recipe.loading import Overrides, load
+from lengthwise.recipe.loading import Overrides, load, study
 from lengthwise.settings import parse_changes
 from tests import small
 
@@ -24,6 +24,15 @@ def test_later_sources_win(tmp_path):
     )
     assert (train.length, train.clip, train.batch_size, train.steps) == (64, 3, 4, 50)
     assert train.optimizer.lr == 3e-4
+
+
+def test_only_keeps_some_inherited_arms(tmp_path):
+    path = small.write_recipe(
+        tmp_path / "a.yaml", {"extends": "ccq-tiny", "study": {"only": ["gla"]}}
+    )
+    assert list(study(path, Overrides()).arms) == ["gla"]
+    with pytest.raises(UserError, match="Did you mean 'mamba2'"):
+        study(path, Overrides(changes={"study.only": ["mamba"]}))
 
 
 @pytest.mark.parametrize(

@@ -47,5 +47,5 @@ def read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 
 def arms(preset: str) -> list[str]:
-    found = read(presets.path(preset)).get("study", {}).get("arms", {})
-    return [name for name, changes in found.items() if changes is not None]
+    found = read(presets.path(preset)).get("study", {})
+    return list(found.get("only") or found.get("arms", {}))

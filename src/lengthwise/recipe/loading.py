@@ -36,7 +36,7 @@ def load(source: PathLike, overrides: Overrides | None = None, arm: str | None =
         if arm not in arms:
             hint = suggest(arm, arms) if arms else "It has no arms."
             raise UserError(f"{path.stem} has no arm {arm!r}. {hint}")
-        values = apply_changes(values, {**(arms[arm] or {}), "arm": arm})
+        values = apply_changes(values, {**arms[arm], "arm": arm})
     values = apply_changes(values, overrides.changes)
     if overrides.seed is not None:
         values["seed"] = overrides.seed
@@ -50,7 +50,10 @@ def study(source: PathLike, overrides: Overrides) -> Study:
     changes = {key: v for key, v in overrides.changes.items() if key.partition(".")[0] == "study"}
     values = apply_changes(read(locate(source)[0]), changes)
     found = validate(Study, values.get("study", {}), "study")
-    arms = {name: arm for name, arm in found.arms.items() if arm is not None}
+    for name in found.only or []:
+        if name not in found.arms:
+            raise UserError(f"study.only: there is no arm {name!r}. {suggest(name, found.arms)}")
+    arms = {name: found.arms[name] for name in found.only or found.arms}
     return found.model_copy(update={"arms": arms})
 
 

@@ -26,7 +26,8 @@ class ModelSettings(Architecture):
 
 class Study(Settings):
     seeds: list[Seed] | None = Field(default=None, min_length=1)  # None is the recipe's seed
-    arms: dict[ArmName, dict[str, Any] | None] = {}  # changes, as dotted keys and their values
+    arms: dict[ArmName, dict[str, Any]] = {}  # changes, as dotted keys and their values
+    only: list[str] | None = None  # the arms to keep, of these and of an extended recipe's
 
 
 class Recipe(Settings):
