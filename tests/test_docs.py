@@ -42,4 +42,6 @@ def test_links(page):
         headings = re.findall(
             r"^#+ (.*)", (page.parent / (file or page.name)).read_text("utf-8"), re.M
         )
-        assert not heading or heading in [h.lower().replace(" ", "-") for h in headings]
+        assert not heading or heading in [
+            h.lower().replace(" ", "-").replace("`", "") for h in headings
+        ]

@@ -1,7 +1,6 @@
 """The delta rule against an implementation that is not ours."""
 
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
+from lengthwise.bench.peers import transformers_delta_rule
 from tests.ops.problems import Problem, assert_near, with_gradients
 
 
@@ -10,7 +9,7 @@ def test_the_delta_rule_matches_transformers(backend):
 
     def theirs(x):
         tokens = x["q"], x["k"], x["v"]
-        return torch_chunk_gated_delta_rule(
+        return transformers_delta_rule()(
             *tokens, g=x["g"], beta=x["beta"], initial_state=x["state"], output_final_state=True
         )
 

@@ -1,14 +1,14 @@
 """The gated delta rule in fp32 on a CPU, beside the function that transformers runs there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from lengthwise import ops
+from lengthwise.bench.peers import Op, transformers_delta_rule
 from lengthwise.bench.timing import Comparison, interleave
 
 # B, T, H, K, V
@@ -18,8 +18,6 @@ SHAPES = {
     "paper": (1, 4096, 4, 256, 512),
 }
 AGREEMENT = 1e-4
-
-Op = Callable[..., tuple[Tensor, object]]
 
 
 def compare(name: str, shape: tuple[int, int, int, int, int], rounds: int) -> Iterator[Comparison]:
@@ -36,7 +34,7 @@ def compare(name: str, shape: tuple[int, int, int, int, int], rounds: int) -> It
         leaves = [x.detach().requires_grad_() for x in inputs]
         return list(torch.autograd.grad(op(*leaves)[0], leaves, d_output))
 
-    rivals = (ops.gated_delta_rule, torch_chunk_gated_delta_rule)
+    rivals = (ops.gated_delta_rule, transformers_delta_rule())
     for work, run in (("forward", forward), ("forward and backward", both_ways)):
         ours, peer = (partial(run, op) for op in rivals)
         for got, wanted in zip(ours(), peer(), strict=True):
