@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lengthwise import hardware
 from lengthwise.data.documents import TextFiles
 from lengthwise.data.task import Task
@@ -20,7 +18,7 @@ from lengthwise.files import PathLike, path_list
 from lengthwise.jobs import scoring
 from lengthwise.jobs.reporting import report
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.models.loading import load_model, locate
+from lengthwise.models.loading import locate
 from lengthwise.progress import note
 from lengthwise.recipe.loading import load
 from lengthwise.recipe.schema import Recipe
@@ -62,10 +60,7 @@ def evaluate(
     run = RunFolder(Path(source).resolve().parent)
     in_run = run.recipe.is_file() and run.model == Path(source).resolve()
     recipe = load(run.recipe) if in_run else None
-    device = hardware.pick_device(options.device)
-    dtype = scoring.scoring_dtype(options.precision, device)
-    net = load_model(source).to(device, torch.float32)
-    net.set_backend(options.backend)
+    net, dtype = scoring.open_model(source, options)
     machine = scoring.describe(net, dtype, options.backend)
 
     if asked.lengths:
@@ -80,7 +75,7 @@ def evaluate(
     arm, seed = (recipe.label, recipe.seed) if recipe else (Path(source).name, None)
     folder = RunFolder(out or (run.path if recipe else Path("runs", f"eval-{arm}")))
     scores = []
-    with folder.locked(), options.applied(net), hardware.autocast(device, dtype):
+    with folder.locked(), options.applied(net), hardware.autocast(net.device, dtype):
         if folder.members():
             raise UserError(
                 f"{folder.path} holds a study. Score into one of its runs, or elsewhere."

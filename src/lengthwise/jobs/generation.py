@@ -11,8 +11,9 @@ from transformers import PreTrainedTokenizerBase, TextStreamer
 from lengthwise import hardware
 from lengthwise.data.tokenizer import Encoder, load_tokenizer
 from lengthwise.evaluate.settings import Options
+from lengthwise.files import PathLike
 from lengthwise.jobs import scoring
-from lengthwise.models.loading import load_model, locate
+from lengthwise.models.loading import locate
 from lengthwise.settings import Settings, validate
 
 
@@ -33,7 +34,7 @@ class _Streamer(TextStreamer):
 
 
 def generate(
-    model: str | os.PathLike[str],
+    model: PathLike,
     prompt: str = "",
     *,
     max_new_tokens: int = 200,
@@ -53,15 +54,13 @@ def generate(
     given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
     validate(_Sampling, {**given, "seed": seed})
     options, source = validate(Options, changes or {}), locate(os.fspath(model))
-    device = hardware.pick_device(options.device)
-    dtype = scoring.scoring_dtype(options.precision, device)
-    net: Any = load_model(source).to(device, torch.float32)
-    net.set_backend(options.backend)
+    net: Any
+    net, dtype = scoring.open_model(source, options)
     tokenizer = load_tokenizer(source)
     encoder = Encoder(tokenizer)
-    tokens = torch.tensor([[encoder.start, *encoder.encode([prompt])[0]]], device=device)
+    tokens = torch.tensor([[encoder.start, *encoder.encode([prompt])[0]]], device=net.device)
 
-    with options.applied(net), hardware.autocast(device, dtype), torch.random.fork_rng():
+    with options.applied(net), hardware.autocast(net.device, dtype), torch.random.fork_rng():
         torch.manual_seed(torch.seed() if seed is None else seed)
         tokens = net.generate(
             tokens,

@@ -1,4 +1,4 @@
-"""What `train` and `eval` share when they score a model."""
+"""What the jobs share when they open, describe and score a model."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +10,10 @@ from lengthwise.data.task import Task
 from lengthwise.data.text import Corpus
 from lengthwise.errors import UserError
 from lengthwise.evaluate import accuracy, perplexity, probes
+from lengthwise.evaluate.settings import Options
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.loading import load_model
 from lengthwise.ops import backends
 from lengthwise.ops.native import builds
 from lengthwise.progress import note
@@ -22,6 +24,14 @@ from lengthwise.runs.results import Condition, Score
 def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     on_cpu = precision == "auto" and device.type == "cpu"
     return hardware.compute_dtype("fp32" if on_cpu else precision, device)
+
+
+def open_model(source: str, options: Options) -> tuple[LengthwiseForCausalLM, torch.dtype]:
+    """A saved model on its device and backend, and the dtype to run it in."""
+    device = hardware.pick_device(options.device)
+    model = load_model(source).to(device, torch.float32)
+    model.set_backend(options.backend)
+    return model, scoring_dtype(options.precision, device)
 
 
 def describe(

@@ -58,13 +58,13 @@ def study(
         members = {top.member(member.label, member.seed): member for member in recipes}
         for folder, member in members.items():
             check_folder(folder, member)
-        todo = {folder: m.train.steps for folder, m in members.items() if _claim(folder, m)}
+        pending = {folder: m.train.steps for folder, m in members.items() if _claim(folder, m)}
 
         on_cpu = hardware.pick_device(recipes[0].train.device).type == "cpu"
         cores = torch.get_num_threads()
-        workers = max(1, min(workers or (cores if on_cpu else 1), len(todo)))
-        note(f"{len(todo)} of {len(members)} runs to go, {workers} at a time, in {top.path}.")
-        failures = run_all(todo, workers, max(1, cores // workers))
+        workers = max(1, min(workers or (cores if on_cpu else 1), len(pending)))
+        note(f"{len(pending)} of {len(members)} runs to go, {workers} at a time, in {top.path}.")
+        failures = run_all(pending, workers, max(1, cores // workers))
         for folder, cause in failures.items():
             folder.update_info(error=cause)
         scores = [score for folder in top.members() for score in results.read(folder.results)]
