@@ -12,15 +12,12 @@
 
 #include "kernels.h"
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 namespace lengthwise {
 
 namespace nb = nanobind;
 
 using Array = nb::ndarray<nb::device::cpu>;
+using Optional = std::optional<Array>;
 using Mask = nb::ndarray<nb::device::cpu, bool, nb::ndim<2>>;
 using Integers = nb::ndarray<nb::device::cpu, Index, nb::ndim<1>>;
 using Shape = std::initializer_list<Index>;
@@ -51,27 +48,25 @@ inline Tensor view(const std::optional<Array>& array, const char* name, Shape sh
   return array ? view(*array, name, shape) : Tensor{};
 }
 
+// The kernels look for a row's elements along the fourth axis.
+inline Tensor rows(Tensor tensor, int axes) {
+  std::swap(tensor.strides[axes - 1], tensor.strides[3]);
+  return tensor;
+}
+
 // A view whose rows the kernels use directly, as plain floats.
 inline Tensor float_rows(const Array& array, const char* name, Shape shape) {
-  const Tensor tensor = view(array, name, shape);
+  const Tensor tensor = rows(view(array, name, shape), shape.size());
   require(!tensor.bf16, name, "must be float32");
-  require(array.size() == 0 || array.shape(3) == 1 || tensor.strides[3] == 1, name,
+  require(array.size() == 0 || shape.end()[-1] == 1 || tensor.strides[3] == 1, name,
           "must have contiguous rows");
   return tensor;
 }
 
-// A view of freshly allocated memory. Its first touch is several times faster on huge pages.
+// A view of freshly allocated memory.
 inline Tensor output(const std::optional<Array>& array, const char* name, Shape shape) {
   const Tensor tensor = view(array, name, shape);
-#if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (tensor && array->nbytes() >= 2 * kHugePage) {
-    const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
-    const auto begin = (address + kHugePage - 1) & ~(kHugePage - 1);
-    const auto end = (address + array->nbytes()) & ~(kHugePage - 1);
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  }
-#endif
+  if (tensor) advise_huge_pages(tensor.data, array->nbytes());
   return tensor;
 }
 
@@ -110,5 +105,7 @@ void launch(const Args& args, int threads) {
 
 void bind_recurrence(nb::module_& module);
 void bind_ccq(nb::module_& module);
+void bind_layers(nb::module_& module);
+void bind_decoding(nb::module_& module);
 
 }  // namespace lengthwise

@@ -49,6 +49,7 @@ class Worker {
   }
 
   void prefetch(const Tokens& tokens, Index head, const Tensor& result) const {
+    PrefetchQueue::own().clear();
     for (const Tensor* tensor : {&args_.q, &args_.k, &args_.d_out, &result}) {
       tokens.prefetch(*tensor, head, args_.K);
     }

@@ -1,7 +1,7 @@
 // Python entry points of the curvature-conditioned query. Callers allocate every result.
 #include <nanobind/stl/tuple.h>
 
-#include "arrays.h"
+#include "ccq_arrays.h"
 
 namespace lengthwise {
 namespace {
@@ -9,12 +9,6 @@ namespace {
 // q, k, strength, second moments, first moments, counts, mask, cu_seqlens, centered
 using Inputs = std::tuple<Array, Array, Array, Array, Array, Integers, std::optional<Mask>,
                           std::optional<Integers>, bool>;
-
-Moments moments(const Ccq& a, const Array& second, const Array& first) {
-  const Index N = a.sequences.size();
-  return {float_rows(second, "second moments", {N, a.H, 1, a.K * (a.K + 1) / 2}),
-          float_rows(first, "first moments", {N, a.H, 1, a.K})};
-}
 
 // Fills in what every direction shares, and returns B and T.
 std::pair<Index, Index> read(Ccq& a, const Inputs& inputs) {
@@ -26,13 +20,8 @@ std::pair<Index, Index> read(Ccq& a, const Inputs& inputs) {
   a.q = view(q, "q", {B, T, a.H, a.K});
   a.k = view(k, "k", {B, T, a.H, a.K});
   a.strength = view(strength, "strength", {B, T, a.H});
-  a.moments = moments(a, second, first);
   a.centered = centered;
-  require(counts.shape(0) == a.sequences.size(), "the moments' count", "has the wrong shape");
-  for (size_t n = 0; n < counts.shape(0); ++n) {
-    require(counts(n) >= 0, "the moments' count", "is negative");
-    a.counts.push_back(counts(n));
-  }
+  read_moments(a, second, first, counts);
   return {B, T};
 }
 
@@ -64,10 +53,8 @@ void step(const Inputs& inputs, const Array& out, const Array& pending, int thre
   CcqStep a;
   const auto [B, T] = read(a, inputs);
   require(T == 1 && Index(a.sequences.size()) == B, "q", "must hold one token per row");
-  a.slots = extent(pending, "pending keys", 2);
-  require(a.slots > 0, "pending keys", "need a slot");
   a.out = view(out, "q_clean", {B, 1, a.H, a.K});
-  a.pending = float_rows(pending, "pending keys", {B, a.H, a.slots, a.K});
+  read_pending(a, pending);
   launch(a, threads);
 }
 

@@ -8,12 +8,13 @@
 #include <cmath>
 
 #include "kernels.h"
+#include "product.h"
 
 namespace lengthwise {
 
 // Makes x a unit vector, and returns the factor that did it.
 inline float normalize(float* x, Index n) {
-  const float factor = 1.f / std::sqrt(dot(x, x, n) + 1e-6f);
+  const float factor = 1.f / std::sqrt(dot(x, x, n) + kUnitEps);
   scale(x, factor, x, n);
   return factor;
 }

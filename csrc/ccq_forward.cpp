@@ -21,6 +21,7 @@ class Worker {
       tokens.read_scalars(strength, args_.strength, head);
       q_.read(tokens, args_.q, head);
       k_.read(tokens, args_.k, head);
+      PrefetchQueue::own().clear();
       for (const Tensor* tensor : {&args_.q, &args_.k, &args_.out}) next.prefetch(*tensor, head, K);
       covariance_.apply(out_, q_.rows, k_.rows, tokens.count);
       for (int i = 0; i < kChunk; ++i) {

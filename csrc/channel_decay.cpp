@@ -4,7 +4,7 @@
 
 namespace lengthwise {
 
-void prepare_channel_decay(Chunk& chunk, const Recurrence& args, Index head) {
+void prepare_channel_decay(Chunk& chunk, const Recurrence& args, Index head, Matrix) {
   const Index K = chunk.K;
   const Matrix q = chunk.queries(), k = chunk.keys(), decays = chunk.decays, writes = chunk.writes;
   chunk.tokens.read(decays, args.g, head, args.K);
@@ -36,9 +36,8 @@ void prepare_channel_decay(Chunk& chunk, const Recurrence& args, Index head) {
   }
 }
 
-void differentiate_channel_decay(const Chunk& chunk, const ChunkGradients& d, float scale,
-                                 Matrix d_writes, Matrix d_inputs, Matrix dg) {
-  const Matrix d_scores = d.scores;
+void differentiate_channel_decay(const Chunk& chunk, ChunkGradients& d, float scale) {
+  const Matrix d_scores = d.scores, d_inputs = d.reads, d_writes = d.writes, dg = d.g;
   for (Index c = 0; c < chunk.K; c += kLanes) {
     // dq and dk leave out the undecayed terms i = j, which would only cancel in dg.
     Vec q[kChunk], k[kChunk], decay[kChunk], dq[kChunk], dk[kChunk] = {};

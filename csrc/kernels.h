@@ -6,10 +6,6 @@
 
 namespace lengthwise {
 
-// The forward pass saves one state per segment, and the backward pass recomputes those between.
-constexpr int kSegmentChunks = 8;
-constexpr int kSegment = kSegmentChunks * kChunk;
-
 // GLA, or the gated delta rule when beta is present.
 struct Recurrence {
   Index T, H, HV, K, V;
@@ -22,7 +18,9 @@ struct Recurrence {
   float scale;
   Index slabs = 1;  // value columns are independent, so a head can be split among this many tasks
   Tensor initial;   // [N, HV, K, V]; zeros if absent
-  Tensor saved;     // [B T / kSegment, HV, K, V]
+  // The forward pass saves one state per segment, and the backward pass recomputes those between.
+  Index segment = kChunk;  // in tokens, a multiple of kChunk
+  Tensor saved;            // [B T / segment, HV, K, V]
 
   Index key_head(Index value_head) const { return value_head / (HV / H); }
   Index tasks() const { return Index(sequences.size()) * HV * slabs; }
@@ -30,8 +28,10 @@ struct Recurrence {
 
 struct RecurrenceForward : Recurrence {
   Tensor o, final;
+  Tensor errors;  // [B, T, HV, V]: the delta rule's E (see recurrence_chunk.h), if wanted
 };
 
+// For the delta rule, v holds the forward pass's errors.
 // The gradients of q, k, g and beta have HV · slabs heads, one per task; the caller sums them.
 struct RecurrenceBackward : Recurrence {
   Tensor d_o, d_final;
@@ -43,10 +43,13 @@ struct RecurrenceStep : Recurrence {
   Tensor o, state;
 };
 
+// A unit vector is x (Σ x² + kUnitEps)^−½.
+constexpr float kUnitEps = 1e-6f;
+
 // Sums over the unit keys so far, in fp32 with contiguous rows.
 struct Moments {
-  Tensor second;  // [N, H, 1, K (K + 1) / 2]: the lower triangle of Σ k kᵀ, row after row
-  Tensor first;   // [N, H, 1, K]: Σ k
+  Tensor second;  // [N, H, K (K + 1) / 2]: the lower triangle of Σ k kᵀ, row after row
+  Tensor first;   // [N, H, K]: Σ k
 };
 
 struct Ccq {
@@ -77,6 +80,11 @@ struct CcqStep : Ccq {
   Index slots;
 };
 
+struct FmaLimit {
+  Index flops;
+};
+
+void run(const FmaLimit& args, int threads);
 void run(const RecurrenceForward& args, int threads);
 void run(const RecurrenceBackward& args, int threads);
 void run(const RecurrenceStep& args, int threads);

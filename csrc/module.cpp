@@ -19,6 +19,8 @@ nb::list wider_builds() {
   return names;
 }
 
+void multiply_add(Index flops, int threads) { launch(FmaLimit{flops}, threads); }
+
 }  // namespace
 }  // namespace lengthwise
 
@@ -27,6 +29,9 @@ nb::list wider_builds() {
 
 LENGTHWISE_DEFINE(LENGTHWISE_MODULE, module) {
   module.def("wider_builds", lengthwise::wider_builds);
+  module.def("multiply_add", lengthwise::multiply_add);
   lengthwise::bind_recurrence(module);
   lengthwise::bind_ccq(module);
+  lengthwise::bind_layers(module);
+  lengthwise::bind_decoding(module);
 }

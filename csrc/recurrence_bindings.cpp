@@ -6,8 +6,6 @@
 namespace lengthwise {
 namespace {
 
-using Optional = std::optional<Array>;
-
 // q, k, v, g, beta, initial state, mask, cu_seqlens, scale
 using Inputs = std::tuple<Array, Array, Array, Array, Optional, Optional, std::optional<Mask>,
                           std::optional<Integers>, float>;
@@ -35,27 +33,34 @@ std::pair<Index, Index> read(Recurrence& a, const Inputs& inputs, Index slabs) {
   return {B, N};
 }
 
-void forward(const Inputs& inputs, const std::tuple<Array, Optional, Optional>& results,
-             Index slabs, int threads) {
+Index count_saved(Recurrence& a, Index B, Index segment) {
+  require(segment > 0 && segment % kChunk == 0, "segment", "must be whole chunks");
+  a.segment = segment;
+  return B * a.T / segment;
+}
+
+void forward(const Inputs& inputs, const std::tuple<Array, Optional, Optional, Optional>& results,
+             Index segment, Index slabs, int threads) {
   RecurrenceForward a;
   const auto [B, N] = read(a, inputs, slabs);
-  const auto& [o, final, saved] = results;
+  const auto& [o, final, saved, errors] = results;
   a.o = output(o, "o", {B, a.T, a.HV, a.V});
+  a.errors = output(errors, "errors", {B, a.T, a.HV, a.V});
   a.final = output(final, "final state", {N, a.HV, a.K, a.V});
-  a.saved = output(saved, "saved states", {B * a.T / kSegment, a.HV, a.K, a.V});
+  a.saved = output(saved, "saved states", {count_saved(a, B, segment), a.HV, a.K, a.V});
   launch(a, threads);
 }
 
 void backward(const Inputs& inputs, const std::tuple<Array, Array, Optional>& given,
               const std::tuple<Array, Array, Array, Array, Optional, Optional>& results,
-              Index slabs, int threads) {
+              Index segment, Index slabs, int threads) {
   RecurrenceBackward a;
   const auto [B, N] = read(a, inputs, slabs);
   const auto& [saved, d_o, d_final] = given;
   const auto& [dq, dk, dv, dg, dbeta, d_initial] = results;
   const Index parts = a.HV * slabs;
   require(dbeta || !a.beta, "dbeta", "is missing");
-  a.saved = view(saved, "saved states", {B * a.T / kSegment, a.HV, a.K, a.V});
+  a.saved = view(saved, "saved states", {count_saved(a, B, segment), a.HV, a.K, a.V});
   a.d_o = view(d_o, "the gradient of o", {B, a.T, a.HV, a.V});
   a.d_final = view(d_final, "the gradient of the final state", {N, a.HV, a.K, a.V});
   a.dq = output(dq, "dq", {B, a.T, parts, a.K});

@@ -21,12 +21,22 @@ struct Tokens {
 
   // Copies n columns of one head into `to`, with zero rows after the last token.
   void read(Matrix to, const Tensor& from, Index head, Index n, Index column = 0) const {
-    for (int i = 0; i < count; ++i) from(batch, positions[i], head, column).read(to[i], n);
+    const Row first = from(batch, 0, head, column);
+    if (first.plain(n)) {
+      for (int i = 0; i < count; ++i) copy(to[i], first.floats() + offset(from, i), n);
+    } else {
+      for (int i = 0; i < count; ++i) from(batch, positions[i], head, column).read(to[i], n);
+    }
     for (int i = count; i < kChunk; ++i) std::fill_n(to[i], padded(n), 0.f);
   }
 
   void write(const Tensor& to, Matrix from, Index head, Index n, Index column = 0) const {
-    for (int i = 0; i < count; ++i) to(batch, positions[i], head, column).write(from[i], n);
+    const Row first = to(batch, 0, head, column);
+    if (first.plain(n)) {
+      for (int i = 0; i < count; ++i) copy(first.floats() + offset(to, i), from[i], n);
+    } else {
+      for (int i = 0; i < count; ++i) to(batch, positions[i], head, column).write(from[i], n);
+    }
   }
 
   void read_scalars(float* to, const Tensor& from, Index head) const {
@@ -38,9 +48,16 @@ struct Tokens {
     for (int i = 0; i < count; ++i) to(batch, positions[i], head).set(from[i]);
   }
 
+  // Has the coming products fetch what `read` or `write` will touch.
   void prefetch(const Tensor& from, Index head, Index n, Index column = 0) const {
-    for (int i = 0; i < count; ++i) from(batch, positions[i], head, column).prefetch(n);
+    if (!from || (n > 1 && from.strides[3] != 1)) return;
+    const Row first = from(batch, 0, head, column);
+    const Index size = first.item_size();
+    PrefetchQueue& queue = PrefetchQueue::own();
+    for (int i = 0; i < count; ++i) queue.add(first.data + offset(from, i) * size, n * size);
   }
+
+  Index offset(const Tensor& tensor, int i) const { return positions[i] * tensor.strides[1]; }
 };
 
 struct Sequence {
@@ -48,15 +65,14 @@ struct Sequence {
   std::optional<std::vector<Index>> unmasked;  // the positions of the real tokens, under a mask
 
   Index length() const { return unmasked ? Index(unmasked->size()) : end - begin; }
+  Index position(Index token) const { return unmasked ? (*unmasked)[token] : begin + token; }
   Index chunks() const { return ceil_div(length(), kChunk); }
 
   // Past the end, a chunk is empty.
   Tokens chunk(Index index) const {
     const Index first = index * kChunk;
     Tokens tokens{batch, int(std::clamp<Index>(length() - first, 0, kChunk)), {}};
-    for (int i = 0; i < tokens.count; ++i) {
-      tokens.positions[i] = unmasked ? (*unmasked)[first + i] : begin + first + i;
-    }
+    for (int i = 0; i < tokens.count; ++i) tokens.positions[i] = position(first + i);
     return tokens;
   }
 };

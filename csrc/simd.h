@@ -28,12 +28,10 @@ constexpr int kLine = 16;
 constexpr Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
 constexpr Index padded(Index n) { return ceil_div(n, kLine) * kLine; }
 
-inline Vec load(const float* from) {
-  Vec x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
-}
-inline void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+// Unlike memcpy, a store through this type can change only floats, so pointers stay in registers.
+typedef Vec UnalignedVec __attribute__((aligned(alignof(float))));
+inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+inline void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 inline Vec splat(float x) { return x - Vec{}; }
 
 namespace detail {
@@ -73,8 +71,30 @@ inline void transpose(Vec (&rows)[kLanes], std::integer_sequence<int, I...> lane
   if constexpr (Step > 1) transpose<Step / 2>(rows, lanes);
 }
 
+// Adds neighbouring rows into one, until each lane holds the sum of one row.
+template <int Step, int... I>
+inline Vec sums(Vec (&rows)[kLanes], std::integer_sequence<int, I...> lanes) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; i += 2 * Step) {
+    const Vec a = rows[i], b = rows[i + Step];
+    rows[i] = pick<((I & Step) ? kLanes + I - Step : I)...>(a, b) +
+              pick<((I & Step) ? kLanes + I : I + Step)...>(a, b);
+  }
+  if constexpr (2 * Step < kLanes) return sums<2 * Step>(rows, lanes);
+  return rows[0];
+}
+
+template <int... I>
+inline IntVec numbered(std::integer_sequence<int, I...>) {
+  return IntVec{I...};
+}
+
 }  // namespace detail
 
+// first, first + 1, and so on
+inline IntVec lanes_from(int first) { return detail::numbered(detail::Lanes{}) + first; }
+// Lane i is the sum of rows[i], which is overwritten.
+inline Vec sums(Vec (&rows)[kLanes]) { return detail::sums<1>(rows, detail::Lanes{}); }
 inline float sum(Vec x) { return detail::sum<kLanes / 2>(x, detail::Lanes{}); }
 inline void transpose(Vec (&rows)[kLanes]) { detail::transpose<kLanes / 2>(rows, detail::Lanes{}); }
 
@@ -95,11 +115,28 @@ inline Vec exp(Vec x) {
   return vanishes ? Vec{} : series * power;
 }
 
+inline Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+inline Vec silu(Vec x) { return x * sigmoid(x); }
+// The derivative of SiLU at x, given s = sigmoid(x).
+inline Vec silu_slope(Vec x, Vec s) { return s + x * s * (1.f - s); }
+
 // In the row functions, n is a multiple of kLanes.
 inline float dot(const float* x, const float* y, Index n) {
-  Vec total{};
-  for (Index c = 0; c < n; c += kLanes) total += load(x + c) * load(y + c);
-  return sum(total);
+  Vec even{}, odd{};
+  Index c = 0;
+  for (; c + 2 * kLanes <= n; c += 2 * kLanes) {
+    even += load(x + c) * load(y + c);
+    odd += load(x + c + kLanes) * load(y + c + kLanes);
+  }
+  if (c < n) even += load(x + c) * load(y + c);
+  return sum(even + odd);
+}
+
+// For whole lines. On a short row, a call to memcpy would cost more than the copy.
+inline void copy(float* out, const float* x, Index n) {
+  for (Index c = 0; c < n; c += kLine) {
+    for (int j = 0; j < kLine; j += kLanes) store(out + c + j, load(x + c + j));
+  }
 }
 
 // out = a x

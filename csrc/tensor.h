@@ -33,11 +33,7 @@ inline void convert(To* __restrict to, Index to_stride, const From* __restrict f
     for (Index i = 0; i < n; ++i) to[i * to_stride] = To(from[i * from_stride]);
     return;
   }
-  Index i = 0;
-  for (; i + kLine <= n; i += kLine) {  // whole lines: a call to memcpy costs more than a short row
-    for (int j = 0; j < kLine; ++j) to[i + j] = To(from[i + j]);
-  }
-  for (; i < n; ++i) to[i] = To(from[i]);
+  for (Index i = 0; i < n; ++i) to[i] = To(from[i]);
 }
 
 }  // namespace detail
@@ -51,8 +47,12 @@ struct Row {
   Index item_size() const { return bf16 ? sizeof(Bfloat16) : sizeof(float); }
   float* floats() const { return reinterpret_cast<float*>(data); }
 
+  // Whether n elements are whole lines of floats, which a kernel may use where they lie.
+  bool plain(Index n) const { return !bf16 && stride == 1 && n % kLine == 0; }
+
   // Reads n elements, and pads them with zeros to a whole line.
   void read(float* to, Index n) const {
+    if (plain(n)) return copy(to, floats(), n);
     if (bf16) {
       detail::convert(to, 1, reinterpret_cast<Bfloat16*>(data), stride, n);
     } else {
@@ -62,6 +62,7 @@ struct Row {
   }
 
   void write(const float* from, Index n) const {
+    if (plain(n)) return copy(floats(), from, n);
     if (bf16) {
       detail::convert(reinterpret_cast<Bfloat16*>(data), stride, from, 1, n);
     } else {
@@ -69,12 +70,27 @@ struct Row {
     }
   }
 
-  float get() const { return bf16 ? float(*reinterpret_cast<Bfloat16*>(data)) : *floats(); }
-  void set(float x) const { write(&x, 1); }
+  // The row as padded floats: itself if it is plain, and else a copy in `spare`.
+  const float* borrow(float* spare, Index n) const {
+    if (plain(n)) return floats();
+    read(spare, n);
+    return spare;
+  }
 
-  void prefetch(Index n) const {
-    if (stride != 1) return;
-    for (Index byte = 0; byte < n * item_size(); byte += 64) __builtin_prefetch(data + byte, 0, 2);
+  // Lets `compute` write n padded floats, straight into the row if it is plain.
+  template <class Compute>
+  void fill(float* spare, Index n, Compute compute) const {
+    compute(plain(n) ? floats() : spare);
+    if (!plain(n)) write(spare, n);
+  }
+
+  float get() const { return bf16 ? float(*reinterpret_cast<Bfloat16*>(data)) : *floats(); }
+  void set(float x) const {
+    if (bf16) {
+      *reinterpret_cast<Bfloat16*>(data) = Bfloat16(x);
+    } else {
+      *floats() = x;
+    }
   }
 };
 
@@ -86,7 +102,7 @@ struct Tensor {
 
   explicit operator bool() const { return data != nullptr; }
 
-  Row operator()(Index a, Index b, Index c = 0, Index d = 0) const {
+  Row operator()(Index a, Index b = 0, Index c = 0, Index d = 0) const {
     const Index offset = a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
     return {data + offset * (bf16 ? 2 : 4), strides[3], bf16};
   }

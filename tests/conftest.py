@@ -4,9 +4,28 @@ import pytest
 import torch
 
 from lengthwise import jobs
+from lengthwise.ops.native import builds
 from tests import small
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+NATIVE = [f"native-{name}" for name in builds.SUPPORTED] or ["native-missing"]
+
+
+def choose(name, monkeypatch):
+    backend, _, instruction_set = name.partition("-")
+    monkeypatch.setenv("LENGTHWISE_ISA", instruction_set)
+    return backend
+
+
+@pytest.fixture(params=["reference", "torch", *NATIVE])
+def backend(request, monkeypatch):
+    """Each backend, and the native one once per instruction set that this machine runs."""
+    return choose(request.param, monkeypatch)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request, monkeypatch):
+    return choose(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -58,6 +58,7 @@ def test_trainer_learns_the_same_with_accumulation_and_checkpointing(tmp_path):
 
 def test_decoding_uses_the_step_ops_in_constant_memory(monkeypatch):
     model, calls = zoo.model([zoo.DELTA, zoo.MIXERS["gla"], zoo.LSTM]), []
+    model.set_backend("torch")  # The native backend runs a Gated DeltaNet's step as one call.
     for name in ("gated_delta_rule_step", "gla_step", "ccq_step"):
         op = getattr(ops, name)
         monkeypatch.setattr(ops, name, lambda *a, op=op, **k: calls.append(op) or op(*a, **k))

@@ -64,6 +64,7 @@ def test_ragged_last_chunk(backend, op, T):
         {"B": 3, "H": 1, "T": 200, "masked": True},
         {"H": 1, "lengths": (100, 129, 0, 3, 270), "masked": True},
         {"H": 1, "lengths": (127, 130, 257)},
+        {"B": 1, "H": 1, "K": 32, "V": 144, "T": 140},
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ import torch
 from lengthwise import ops
 from lengthwise.ops import backends
 from lengthwise.ops.native import builds
-from tests.ops.problems import OPS, RULES, Problem, with_gradients
+from tests.ops.problems import OPS, RULES, Problem, assert_matches_oracle, with_gradients
 
 operators = torch.ops.lengthwise
 
@@ -77,7 +77,13 @@ def test_the_backward_pass_keeps_few_states():
     inputs = {name: x.requires_grad_() for name, x in problem.inputs.items()}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda x: x):
         problem.run("native", inputs)
+    # The errors take the place of v.
     assert sum(saved) - sum(x.numel() for x in inputs.values()) == 8 * 64 * 64
+
+
+@pytest.mark.parametrize("op", RULES)
+def test_large_states_are_saved_less_often(native, op):
+    assert_matches_oracle(Problem(op, B=1, H=1, T=270, K=256, V=272), native)
 
 
 def test_without_the_extension_torch_runs_and_says_so_once():

@@ -19,7 +19,7 @@ from lengthwise.nn import CCQ
 from lengthwise.nn.basics import Embedding, RMSNorm
 from lengthwise.nn.curvature import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer
-from lengthwise.ops.backends import BackendName
+from lengthwise.ops.backends import BackendName, HasBackend
 
 
 class LengthwisePreTrainedModel(PreTrainedModel):
@@ -96,7 +96,7 @@ class LengthwisePreTrainedModel(PreTrainedModel):
     def set_backend(self, backend: BackendName | None) -> None:
         """Run every op on this backend; None picks the fastest. It is not saved."""
         for module in self.modules():
-            if isinstance(module, LinearMixer | CCQ):
+            if isinstance(module, HasBackend):
                 module.backend = backend
 
 

@@ -142,7 +142,8 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
     ) -> Tensor:
         # An adapter or a quantised head is more than its weight, so it has to be called.
         if logits is None and type(self.lm_head) in (Linear, torch.nn.Linear):
-            return summed_loss(hidden, self.lm_head.weight, targets, shares)
+            backend = self.model.norm.backend
+            return summed_loss(hidden, self.lm_head.weight, targets, shares, backend)
         logits = self.lm_head(hidden) if logits is None else logits
         nats = F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), reduction="none")
         return (nats * shares.flatten()).sum()

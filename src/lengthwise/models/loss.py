@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lengthwise.ops.precision import no_autocast, state_dtype, widen
+from lengthwise.ops.backends import BackendName
+from lengthwise.ops.fused import cross_entropy
+from lengthwise.ops.linear import add_weight_gradient, input_gradient, linear
+from lengthwise.ops.precision import no_autocast, state_dtype
 
 IGNORE = -100
 
@@ -35,7 +38,13 @@ def next_token_targets(labels: Tensor, mask: Tensor | None, cu_seqlens: Tensor |
     return targets.masked_fill(following >= own_end, IGNORE)
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+def summed_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    shares: Tensor,
+    backend: BackendName | None = None,
+) -> Tensor:
     """Σ shares · cross_entropy(hidden @ weightᵀ, targets), a block of rows at a time."""
     hidden, targets, shares = hidden.flatten(0, -2), targets.flatten(), shares.flatten()
     if not torch.compiler.is_compiling() and not (scored := targets != IGNORE).all():
@@ -44,7 +53,7 @@ def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, shares: Tensor)
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     track = torch.is_grad_enabled()
     with no_autocast(hidden):
-        loss: Tensor = _BlockedLoss.apply(hidden, weight, targets, shares, dtype, track)  # type: ignore[no-untyped-call]
+        loss: Tensor = _BlockedLoss.apply(hidden, weight, targets, shares, dtype, track, backend)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -60,32 +69,32 @@ class _BlockedLoss(torch.autograd.Function):
         shares: Tensor,
         dtype: torch.dtype,
         track: bool,
+        backend: BackendName | None,
     ) -> Tensor:
         wide = state_dtype(weight.dtype)
         d_hidden = torch.empty_like(hidden) if track and hidden.requires_grad else None
         d_weight = torch.zeros_like(weight, dtype=wide) if track and weight.requires_grad else None
         total, matrix = weight.new_zeros((), dtype=wide), weight.to(dtype)
         rows = rows_per_block(len(weight), weight.device)
+        targets, differentiate = (
+            targets * (targets != IGNORE),
+            d_hidden is not None or d_weight is not None,
+        )
         for start in range(0, len(hidden), rows):
-            x, wanted = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
-            share, wanted = shares[start : start + rows, None], wanted * (wanted != IGNORE)
-            log_p = widen(x @ matrix.T).log_softmax(-1)
-            total -= (log_p.gather(1, wanted) * share).sum()
-            if d_hidden is None and d_weight is None:
-                continue
-            d_logits = (
-                log_p.exp_().scatter_add_(1, wanted, -torch.ones_like(log_p[:, :1])).to(dtype)
-            )
+            block = slice(start, start + rows)
+            x, share = hidden[block].to(dtype), shares[block]
+            logits = linear(x, matrix, None, backend)
+            total += (
+                cross_entropy(logits, targets[block], share, differentiate, backend) * share
+            ).sum()
             if d_hidden is not None:
-                d_hidden[start : start + rows] = (d_logits @ matrix) * share
-            if d_weight is not None and dtype == wide:
-                d_weight.addmm_(d_logits.T, (x * share).to(dtype))
-            elif d_weight is not None:
-                d_weight += d_logits.T @ (x * share).to(dtype)
+                d_hidden[block] = input_gradient(logits, matrix, backend)
+            if d_weight is not None:
+                add_weight_gradient(d_weight, logits, x, backend)
         ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients = (None if d is None else d * d_total.to(d.dtype) for d in ctx.saved_tensors)
-        return *gradients, None, None, None, None
+        return *gradients, *[None] * 5

@@ -5,15 +5,19 @@ Every module of `lengthwise.nn` initialises its own parameters, and only those, 
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lengthwise.nn.decoding import bypassable, mlp_step
+from lengthwise.ops import fused
+from lengthwise.ops.backends import HasBackend
+from lengthwise.ops.linear import linear
 from lengthwise.ops.precision import widen
 
 INIT_STD = 0.02
 
 
-class Linear(nn.Linear):
+@bypassable
+class Linear(nn.Linear, HasBackend):
     init_std = INIT_STD
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
@@ -24,6 +28,9 @@ class Linear(nn.Linear):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, self.backend)
+
 
 class Embedding(nn.Embedding):
     init_std = INIT_STD
@@ -32,7 +39,8 @@ class Embedding(nn.Embedding):
         nn.init.normal_(self.weight, std=self.init_std)
 
 
-class RMSNorm(nn.Module):
+@bypassable
+class RMSNorm(nn.Module, HasBackend):
     """x / rms(x) · weight over the last axis, times SiLU(gate) if given. Computed in fp32.
 
     With `groups`, each equal part of the axis has its own rms.
@@ -48,14 +56,14 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         if self.groups == 1:
-            y = F.rms_norm(widen(x), self.weight.shape, widen(self.weight), self.eps)
-        else:
-            parts = split_heads(widen(x), self.groups)
-            y = F.rms_norm(parts, parts.shape[-1:], None, self.eps).flatten(-2) * self.weight
-        return (y if gate is None else y * F.silu(widen(gate))).to(x.dtype)
+            return fused.rms_norm(x, self.weight, gate, self.eps, self.backend)
+        parts = split_heads(widen(x), self.groups)
+        gates = None if gate is None else split_heads(gate, self.groups)
+        y = fused.rms_norm(parts, None, gates, self.eps, self.backend).flatten(-2)
+        return (y * self.weight).to(x.dtype)
 
 
-class SwiGLU(nn.Module):
+class SwiGLU(nn.Module, HasBackend):
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
         self.gate_proj = Linear(hidden_size, intermediate_size)
@@ -63,7 +71,9 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        if (stepped := mlp_step(self, x)) is not None:
+            return stepped
+        y: Tensor = self.down_proj(fused.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
         return y
 
 

@@ -4,11 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lengthwise.nn.decoding import bypassable
 from lengthwise.nn.mixer import Call, check_rows, require_positive
+from lengthwise.ops.backends import HasBackend, runs_eagerly_native
+from lengthwise.ops.native import layer_ops
 from lengthwise.ops.packing import real_lengths
 
 
-class ShortConvolution(nn.Module):
+@bypassable
+class ShortConvolution(nn.Module, HasBackend):
     """SiLU of a depthwise convolution over each sequence's last `width` real tokens."""
 
     def __init__(self, channels: int, width: int, bias: bool) -> None:
@@ -26,10 +30,15 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, history: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
         """x is [B, T, C]. A history, [N, width − 1, C], holds the latest inputs, oldest first."""
+        if history is not None:
+            check_rows(history, call)
+        tensors = x, history, self.weight, self.bias
+        if runs_eagerly_native(self.backend, *tensors):
+            y, latest = layer_ops.Convolution.call(*tensors, call.mask, call.cu_seqlens)
+            return y, latest
         channels, _, width = self.weight.shape
         if history is None:
             history = x.new_zeros(call.sequences, width - 1, channels)
-        check_rows(history, call)
         history = history.to(x.dtype)
         if call.mask is None and call.cu_seqlens is None:
             rows = torch.cat([history, x], 1)

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from typing_extensions import TypedDict
 
 from lengthwise import ops
+from lengthwise.nn.decoding import bypassable
 from lengthwise.nn.mixer import require_positive
-from lengthwise.ops import checks
-from lengthwise.ops.backends import BackendName
+from lengthwise.ops import checks, fused
+from lengthwise.ops.backends import HasBackend
 from lengthwise.ops.packing import keep
-from lengthwise.ops.precision import unit, widen
+from lengthwise.ops.precision import widen
 
 
 class CCQOptions(TypedDict, total=False):
@@ -22,6 +23,7 @@ class CCQOptions(TypedDict, total=False):
     initial_strength: float
 
 
+@bypassable
 class StrengthGate(nn.Linear):
     """The logit of λ. It starts the same for every query."""
 
@@ -34,7 +36,8 @@ class StrengthGate(nn.Linear):
         nn.init.constant_(self.bias, self.initial_logit)
 
 
-class CCQ(nn.Module):
+@bypassable
+class CCQ(nn.Module, HasBackend):
     """Turns queries into `ops.ccq`'s cleaned queries, with λ = sigmoid(W q + b) for each head.
 
     Args:
@@ -65,7 +68,6 @@ class CCQ(nn.Module):
         self.num_heads, self.head_dim = num_heads, head_dim
         self.centered, self.strength = centered, strength
         self.enabled = True
-        self.backend: BackendName | None = None
         size = num_heads * head_dim
         self.gate = None if fixed else StrengthGate(size, num_heads, initial_strength)
 
@@ -93,7 +95,7 @@ class CCQ(nn.Module):
         checks.mask(mask, {"B": q.shape[0], "T": q.shape[1]}, q.device)
         q = keep(q, mask)
         if not self.corrects:
-            return unit(q).to(q.dtype), None
+            return fused.unit(q, self.backend), None
         return ops.ccq(
             q,
             k,

@@ -8,9 +8,11 @@ from lengthwise.nn.basics import Linear, RMSNorm, split_heads
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.curvature import CCQOptions
 from lengthwise.nn.decay import reset_decay
+from lengthwise.nn.decoding import delta_net_step
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
-from lengthwise.nn.mixer import Call, divide, require_positive
-from lengthwise.ops.precision import unit, widen
+from lengthwise.nn.mixer import Call, check_rows, divide, may_step, require_positive
+from lengthwise.ops.fused import unit
+from lengthwise.ops.precision import widen
 
 
 class GatedDeltaNet(LinearMixer):
@@ -74,6 +76,10 @@ class GatedDeltaNet(LinearMixer):
         reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
+        if state is not None and may_step(x, state.memory, call):
+            check_rows(state.memory, call)
+            if (y := delta_net_step(self, x, state, call.mask)) is not None:
+                return y, state
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         histories: tuple[Tensor, ...] = ()
         if self.use_short_conv:
@@ -87,9 +93,9 @@ class GatedDeltaNet(LinearMixer):
         g = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
         beta = widen(self.b_proj(x)).sigmoid() * (2 if self.allow_neg_eigval else 1)
         q, moments = (
-            (unit(q).to(v.dtype), None) if self.ccq is None else self.clean(q, k, state, call)
+            (unit(q, self.backend), None) if self.ccq is None else self.clean(q, k, state, call)
         )
-        o, memory = self.recall([q, unit(k).to(v.dtype), v, g, beta], state, call)
+        o, memory = self.recall([q, unit(k, self.backend), v, g, beta], state, call)
 
         gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
         return self.o_proj(self.o_norm(o, gate).flatten(-2)), LinearState(

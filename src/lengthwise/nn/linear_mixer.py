@@ -10,7 +10,7 @@ from lengthwise import ops
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.curvature import CCQ, CCQOptions
 from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step
-from lengthwise.ops.backends import BackendName
+from lengthwise.ops.backends import HasBackend
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class LinearState:
 torch.export.register_dataclass(LinearState, serialized_type_name="lengthwise.nn.LinearState")
 
 
-class LinearMixer(Mixer[LinearState]):
+class LinearMixer(Mixer[LinearState], HasBackend):
     """A mixer that writes keys and values to a matrix and reads it with queries."""
 
     state_type = LinearState
@@ -36,7 +36,6 @@ class LinearMixer(Mixer[LinearState]):
     ) -> None:
         super().__init__(hidden_size)
         self.num_heads, self.key_size = num_heads, key_size
-        self.backend: BackendName | None = None
         self.ccq = None
         if ccq is not None and ccq is not False:
             self.ccq = CCQ(num_heads, key_size, **({} if ccq is True else ccq))

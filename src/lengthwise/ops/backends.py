@@ -4,6 +4,7 @@ from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from lengthwise.ops import chunked, native, reference
 from lengthwise.ops.moments import KeyMoments
@@ -11,6 +12,9 @@ from lengthwise.ops.native import builds
 from lengthwise.ops.portable import Portable
 
 BackendName = Literal["reference", "torch", "native"]
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_READABLE = (torch.float32, torch.bfloat16)
 
 
 class Backend(Protocol):
@@ -95,3 +99,26 @@ def resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
 
 def select(name: str | None, x: Tensor) -> Backend:
     return _BACKENDS[resolve(name, x.device, x.dtype)]
+
+
+def runs_eagerly_native(name: str | None, *tensors: Tensor | None) -> bool:
+    """Whether C++ may take these tensors behind the back of torch's dispatcher.
+
+    It may not while anything traces or transforms the call, as the trace would miss its work.
+    """
+    if (name is not None and name != "native") or not builds.SUPPORTED:
+        return False
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return False
+    for x in tensors:
+        if x is not None and not (type(x) in PLAIN_TYPES and x.is_cpu and x.dtype in _READABLE):
+            return False
+    return forward_ad._current_level < 0
+
+
+class HasBackend:
+    """A module that runs ops. None picks the fastest backend."""
+
+    backend: BackendName | None = None

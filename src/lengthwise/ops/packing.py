@@ -18,6 +18,10 @@ def keep(x: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
 
 
+def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
 def real_lengths(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
     """The number of unmasked tokens in each sequence of x, [B, T, ...]."""
     if cu_seqlens is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lengthwise.ops.moments import PENDING_KEYS, KeyMoments, pack, unpack
-from lengthwise.ops.packing import Tensors, keep, run_rows
+from lengthwise.ops.packing import Tensors, count_sequences, keep, run_rows
 from lengthwise.ops.precision import state_dtype, unit
 
 
@@ -42,7 +42,7 @@ class Portable:
 
         dtype = state_dtype(q.dtype)
         if state is None:
-            sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+            sequences = count_sequences(q, cu_seqlens)
             state = q.new_zeros(sequences, v.shape[2], q.shape[3], v.shape[3], dtype=dtype)
         inputs = _per_value_head(q, k, v, g, beta)
         o, (state,) = run_rows(op, inputs, [state], mask, cu_seqlens)

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+UNIT_EPS = 1e-6
+
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -24,4 +26,4 @@ def no_autocast(x: Tensor) -> AbstractContextManager[object]:
 def unit(x: Tensor) -> Tensor:
     """Scale the last axis to length 1, in the state's precision."""
     x = widen(x)
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)

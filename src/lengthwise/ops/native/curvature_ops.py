@@ -42,9 +42,8 @@ def ccq_step(
     return out.to(q.dtype)
 
 
-def _rows(*sums: Tensor) -> list[Tensor]:
-    """[N, H, D] as the kernels take it: one contiguous row per head."""
-    return [x.contiguous().unsqueeze(2) for x in sums]
+def _contiguous(*sums: Tensor) -> list[Tensor]:
+    return [x.contiguous() for x in sums]
 
 
 def _fresh(*tensors: Tensor) -> list[Tensor]:
@@ -65,8 +64,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, final = result(q, mask), _fresh(second, first)
     kernels().ccq_forward(
-        capsules(q, k, strength, *_rows(second, first), count, mask, cu_seqlens, centered),
-        capsules(out, *_rows(*final)),
+        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(out, *final),
         torch.get_num_threads(),
     )
     return out, final[0], final[1]
@@ -89,9 +88,9 @@ def _backward(
 ) -> list[Tensor]:
     d_inputs, d_sums = [result(x, mask) for x in (q, k, strength)], _fresh(second, first)
     kernels().ccq_backward(
-        capsules(q, k, strength, *_rows(second, first), count, mask, cu_seqlens, centered),
-        capsules(d_out, *_rows(d_second, d_first)),
-        capsules(*d_inputs, *_rows(*d_sums)),
+        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(d_out, *_contiguous(d_second, d_first)),
+        capsules(*d_inputs, *d_sums),
         torch.get_num_threads(),
     )
     return d_inputs + d_sums
@@ -115,7 +114,7 @@ def _step(
     tokens = map(add_token_axis, (q, k, strength))
     with contiguous_in_place(second, first, pending) as (second, first, pending):
         kernels().ccq_step(
-            capsules(*tokens, *_rows(second, first), count, add_token_axis(mask), None, centered),
+            capsules(*tokens, second, first, count, add_token_axis(mask), None, centered),
             *capsules(out[:, None], pending),
             torch.get_num_threads(),
         )

@@ -15,9 +15,9 @@ from lengthwise.ops.native.arrays import (
     result,
 )
 from lengthwise.ops.native.builds import kernels
+from lengthwise.ops.packing import count_sequences
 
-# One state is saved per this many tokens (kSegment in kernels.h, where the bindings check it).
-SEGMENT = 128
+SHORTEST_SEGMENT = 128
 
 
 def recurrence(
@@ -36,7 +36,7 @@ def recurrence(
         x is not None and x.requires_grad for x in (q, k, v, g, beta, state)
     )
     inputs = [x if x is None else readable(x) for x in (q, k, v, g, beta)]
-    o, final, _ = _forward(
+    o, final, _, _ = _forward(
         *inputs, state, mask, offsets(cu_seqlens), scale, output_final_state, save
     )
     return o.to(v.dtype), final if output_final_state else None
@@ -57,13 +57,17 @@ def recurrence_step(
     return o.to(v.dtype)
 
 
-def _sequences(q: Tensor, cu_seqlens: Tensor | None) -> int:
-    return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+def _segment(q: Tensor, v: Tensor) -> int:
+    """Tokens per saved state: enough for the states to take no more room than k and v."""
+    key_size, value_size = q.shape[3], v.shape[3]
+    return SHORTEST_SEGMENT * -(
+        -key_size * value_size // (SHORTEST_SEGMENT * (key_size + value_size))
+    )
 
 
 def _slabs(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
     """The tasks that share a head's value columns, so that few heads still fill all threads."""
-    threads, heads = torch.get_num_threads(), _sequences(q, cu_seqlens) * v.shape[2]
+    threads, heads = torch.get_num_threads(), count_sequences(q, cu_seqlens) * v.shape[2]
     if heads >= 2 * threads:
         return 1
     return max(1, min(threads // math.gcd(heads, threads), v.shape[3] // 32))
@@ -81,16 +85,19 @@ def _forward_results(
     scale: float,
     final: bool,
     save: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (batch, length, _, key_size), (heads, value_size) = q.shape, v.shape[2:]
 
     def states(count: int) -> Tensor:
         return q.new_empty(count, heads, key_size, value_size, dtype=torch.float32)
 
+    # The delta rule's backward pass takes its errors in place of v. Each head's lie together.
+    rows = batch if save and beta is not None else 0
     return (
         result(v, mask),
-        states(_sequences(q, cu_seqlens) if final else 0),
-        states(batch * length // SEGMENT if save else 0),
+        states(count_sequences(q, cu_seqlens) if final else 0),
+        states(batch * length // _segment(q, v) if save else 0),
+        result(v, mask, rows, heads, length, value_size, dtype=torch.float32),
     )
 
 
@@ -107,16 +114,18 @@ def _forward(
     scale: float,
     final: bool,
     save: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs = q, k, v, g, beta, state, mask, cu_seqlens, scale
-    o, final_state, saved = _forward_results(*inputs, final, save)
+    o, final_state, saved, errors = _forward_results(*inputs, final, save)
+    optional = final_state, saved, errors.transpose(1, 2)
     kernels().recurrence_forward(
         capsules(*inputs),
-        capsules(o, final_state if final else None, saved if save else None),
+        capsules(o, *(x if len(x) else None for x in optional)),
+        _segment(q, v),
         _slabs(q, v, cu_seqlens),
         torch.get_num_threads(),
     )
-    return o, final_state, saved
+    return o, final_state, saved, errors
 
 
 @torch.library.custom_op("lengthwise::recurrence_backward", mutates_args=(), device_types="cpu")
@@ -146,13 +155,14 @@ def _backward(
         heads = x.shape[2]
         return d if heads == parts else d.unflatten(2, (heads, parts // heads)).sum(3).to(x.dtype)
 
-    dq, dk, dv, dg = per_task(q), per_task(k), result(v, mask), per_task(g)
+    dq, dk, dv, dg = per_task(q), per_task(k), result(d_o, mask), per_task(g)
     dbeta = None if beta is None else per_task(beta)
     d_state = None if state is None else state.new_empty(state.shape)
     kernels().recurrence_backward(
         capsules(q, k, v, g, beta, state, mask, cu_seqlens, scale),
         capsules(saved, d_o, d_final),
         capsules(dq, dk, dv, dg, dbeta, d_state),
+        _segment(q, v),
         slabs,
         torch.get_num_threads(),
     )
@@ -180,24 +190,33 @@ def _step(
     return o
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, ctx.final, _ = inputs
-    ctx.save_for_backward(*tensors, output[2])
-    ctx.mark_non_differentiable(output[2])
+def _backward_results(*args: Any) -> list[Tensor]:
+    q, k, _, g, beta, state, *_, d_o, _ = args
+    return [x.new_empty(x.shape) for x in (q, k, d_o, g, beta, state) if x is not None]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, g, beta, *others, ctx.scale, ctx.final, _ = inputs
+    saved, errors = output[2:]
+    ctx.dtype = v.dtype
+    ctx.save_for_backward(
+        q, k, v if beta is None else errors.transpose(1, 2), g, beta, *others, saved
+    )
+    ctx.mark_non_differentiable(saved, errors)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(
-    ctx: Any, d_o: Tensor | None, d_final: Tensor | None, _: Tensor | None
+    ctx: Any, d_o: Tensor | None, d_final: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     *inputs, saved = ctx.saved_tensors
     if d_o is None:
-        d_o = inputs[2].new_zeros(()).expand_as(inputs[2])
+        d_o = inputs[2].new_zeros((), dtype=ctx.dtype).expand_as(inputs[2])
     gradients = iter(_backward(*inputs, ctx.scale, saved, d_o, d_final if ctx.final else None))
     return *(None if x is None else next(gradients) for x in inputs[:6]), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
 _forward.register_fake(_forward_results)
-_backward.register_fake(lambda *args: [x.new_empty(x.shape) for x in args[:6] if x is not None])
+_backward.register_fake(_backward_results)
 _step.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))

@@ -1,0 +1,145 @@
+"""The kernels of the layers around the recurrence, with their gradients.
+
+They are not registered operators: a compiler is given the formulas instead, which it can fuse.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lengthwise.ops.native.arrays import capsules, offsets, result
+from lengthwise.ops.native.builds import kernels
+from lengthwise.ops.packing import count_sequences
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def compute(*args: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def call(cls, *args: Any) -> Any:
+        """Autograd's bookkeeping costs more than the kernel does on one token."""
+        return cls.apply(*args) if torch.is_grad_enabled() else cls.compute(*args)  # type: ignore[no-untyped-call]
+
+
+def _rows(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.reshape(-1, x.shape[-1])
+
+
+def _fresh(x: Tensor | None) -> Any:
+    return None if x is None else torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+class Norm(_Kernel):
+    """x (share Σ x² + eps)^−½ · weight · silu(gate) over the last axis."""
+
+    @staticmethod
+    def compute(
+        x: Tensor, weight: Tensor | None, gate: Tensor | None, share: float, eps: float
+    ) -> Any:
+        y = _fresh(x)
+        inputs = capsules(_rows(x), weight, _rows(gate), share, eps)
+        kernels().norm_forward(inputs, *capsules(_rows(y)), torch.get_num_threads())
+        return y
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.constants = inputs[3:]
+        return Norm.compute(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, gate = ctx.saved_tensors
+        dx, d_gate, parts, size = _fresh(x), _fresh(gate), None, x.shape[-1]
+        if ctx.needs_input_grad[1]:
+            tasks = kernels().count_row_tasks(x.numel() // size, size)
+            parts = x.new_empty(tasks, size, dtype=torch.float32)
+        kernels().norm_backward(
+            capsules(_rows(x), weight, _rows(gate), *ctx.constants),
+            *capsules(_rows(dy)),
+            capsules(_rows(dx), parts, _rows(d_gate)),
+            torch.get_num_threads(),
+        )
+        return dx, None if parts is None else parts.sum(0), d_gate, None, None
+
+
+class SwiGLU(_Kernel):
+    """silu(gate) · up."""
+
+    @staticmethod
+    def compute(gate: Tensor, up: Tensor) -> Any:
+        y = _fresh(gate)
+        kernels().swiglu_forward(*capsules(*map(_rows, (gate, up, y))), torch.get_num_threads())
+        return y
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Any:
+        ctx.save_for_backward(gate, up)
+        return SwiGLU.compute(gate, up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+        gate, up = ctx.saved_tensors
+        gradients = _fresh(gate), _fresh(up)
+        arrays = capsules(*map(_rows, (gate, up, dy, *gradients)))
+        kernels().swiglu_backward(*arrays, torch.get_num_threads())
+        return gradients
+
+
+class Convolution(_Kernel):
+    """SiLU of a causal depthwise convolution of [B, T, C], and each sequence's new history."""
+
+    @staticmethod
+    def compute(
+        x: Tensor,
+        history: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        y = result(x, mask)
+        final = x.new_empty(count_sequences(x, cu_seqlens), weight.shape[2] - 1, x.shape[2])
+        inputs = capsules(x, history, weight, bias, mask, offsets(cu_seqlens))
+        kernels().convolution_forward(inputs, *capsules(y, final), torch.get_num_threads())
+        return y, final
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*inputs)
+        return Convolution.compute(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+        x, history, weight, bias, mask, cu_seqlens = ctx.saved_tensors
+        dx, d_history = result(x, mask), _fresh(history)
+        parts = x.new_empty(len(d_final), weight.shape[2] + 1, x.shape[2], dtype=torch.float32)
+        kernels().convolution_backward(
+            capsules(x, history, weight, bias, mask, offsets(cu_seqlens)),
+            capsules(dy, d_final),
+            capsules(dx, d_history, parts),
+            torch.get_num_threads(),
+        )
+        total = parts.sum(0)
+        return dx, d_history, total[:-1].T[:, None], None if bias is None else total[-1], None, None
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, shares: Tensor, differentiate: bool) -> Tensor:
+    nats = logits.new_empty(len(logits), dtype=torch.float32)
+    arrays = capsules(logits, targets.long(), shares.float(), nats)
+    kernels().cross_entropy(*arrays, differentiate, torch.get_num_threads())
+    return nats
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a few rows, without a gradient."""
+    y = x.new_empty(*x.shape[:-1], weight.shape[0])
+    kernels().project(*capsules(_rows(x), weight, bias, _rows(y)), torch.get_num_threads())
+    return y
