@@ -15,7 +15,7 @@ setup: .venv/.built
 # The build tools live in the environment, so a change to one kernel recompiles one file.
 .venv/.built: .venv/.tools pyproject.toml $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
-		--config-settings build-dir=build --editable '.[dev,datasets]'
+		--config-settings build-dir=build --editable '.[bench,datasets,dev]'
 	touch $@
 
 demo: setup

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         LengthwiseConfig,
         LengthwiseForCausalLM,
         LengthwiseModel,
+        speed_up,
     )
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "jobs",
     "nn",
     "ops",
+    "speed_up",
 ]
 
 
@@ -32,7 +34,7 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version(__name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name.islower():
+    if name in ("jobs", "nn", "ops"):
         return import_module(f"{__name__}.{name}")
     home = "errors" if name.endswith("Error") else "models"
     return getattr(import_module(f"{__name__}.{home}"), name)

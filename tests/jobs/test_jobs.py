@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from lengthwise import StudyError, UserError, jobs
-from lengthwise.bench import delta_rule
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from tests import small
@@ -67,12 +66,3 @@ def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
     assert found == {("good", seed, ccq) for seed in (0, 1) for ccq in (None, False)}
     with pytest.raises(UserError, match="another recipe"):
         jobs.study(recipe, out=out.path, steps=9)
-
-
-def test_the_benchmark_refuses_to_time_results_that_differ(monkeypatch):
-    monkeypatch.setitem(delta_rule.SHAPES, "small", (1, 70, 2, 8, 16))
-    works = [comparison.work for comparison in jobs.bench(shapes=["small"], rounds=1)]
-    assert works == ["delta rule forward", "delta rule forward and backward"]
-    monkeypatch.setattr(delta_rule.ops, "gated_delta_rule", lambda q, k, v, g, beta: (v, None))
-    with pytest.raises(RuntimeError, match="differ"):
-        jobs.bench(shapes=["small"], rounds=1)

@@ -1,6 +1,6 @@
 """The delta rule against an implementation that is not ours."""
 
-from lengthwise.bench.peers import transformers_delta_rule
+from lengthwise.bench.peers import qwen
 from tests.ops.problems import Problem, assert_near, with_gradients
 
 
@@ -9,7 +9,7 @@ def test_the_delta_rule_matches_transformers(backend):
 
     def theirs(x):
         tokens = x["q"], x["k"], x["v"]
-        return transformers_delta_rule()(
+        return qwen().torch_chunk_gated_delta_rule(
             *tokens, g=x["g"], beta=x["beta"], initial_state=x["state"], output_final_state=True
         )
 

@@ -1,35 +1,95 @@
 """Times rivals in turn. A machine's speed drifts, so only neighbouring runs are compared."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
 
+import torch
+from torch import Tensor
+
+from lengthwise.ops.native.builds import kernels
+from lengthwise.runs.comparisons import Comparison
+
+Work = Callable[[], object]
+
+SHORTEST_TURN = 0.1  # seconds; quicker work is repeated
+REST = 0.02  # seconds, for the last turn's threads to stop spinning
+AGREEMENT = 1e-4
+
 
 @dataclass(frozen=True)
-class Comparison:
-    """Median milliseconds, and the median, lowest and highest of the rounds' ratios."""
+class Contest:
+    """What one or more comparisons have in common."""
 
     work: str
     shape: str
-    peer: str
-    threads: int
-    ours_ms: float
-    peer_ms: float
-    speedup: float
-    low: float
-    high: float
+    rounds: int
+
+    def time(self, ours: Work, rival: str, theirs: Work, target: float | None = None) -> Comparison:
+        repeats = [math.ceil(SHORTEST_TURN / _warm_up(work)) for work in (ours, theirs)]
+        times: tuple[list[float], list[float]] = [], []
+        for turn in range(self.rounds):
+            for side in (1, 0) if turn % 2 else (0, 1):
+                time.sleep(REST)
+                times[side].append(1000 * _seconds((ours, theirs)[side], repeats[side]))
+        return self._result("ms", times[0], rival, times[1], target)
+
+    def weigh(self, ours: int, rival: str, theirs: int, target: float | None = None) -> Comparison:
+        """Compare two counts of bytes."""
+        return self._result("MB", [max(ours, 1) / 1e6], rival, [max(theirs, 1) / 1e6], target)
+
+    def check(self, ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> None:
+        for got, wanted in zip(ours, theirs, strict=True):
+            if not (error := (got - wanted).norm() / wanted.norm()) < AGREEMENT:
+                raise RuntimeError(
+                    f"{self.work} at {self.shape}: the results differ by {error:.1e}"
+                )
+
+    def _result(
+        self, unit: str, ours: list[float], rival: str, theirs: list[float], target: float | None
+    ) -> Comparison:
+        ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+        return Comparison(
+            work=self.work,
+            shape=self.shape,
+            rival=rival,
+            threads=torch.get_num_threads(),
+            unit=unit,
+            ours=median(ours),
+            theirs=median(theirs),
+            ratio=median(ratios),
+            low=min(ratios),
+            high=max(ratios),
+            target=target,
+        )
 
 
-def interleave(
-    ours: Callable[[], object], peer: Callable[[], object], rounds: int
-) -> tuple[float, float, float, float, float]:
-    """The figures of a `Comparison`. Both functions must have been run before, to warm up."""
-    times: dict[Callable[[], object], list[float]] = {ours: [], peer: []}
-    for turn in range(rounds):
-        for function in (peer, ours) if turn % 2 else (ours, peer):
-            started = time.perf_counter()
-            function()
-            times[function].append(1000 * (time.perf_counter() - started))
-    ratios = [theirs / own for own, theirs in zip(times[ours], times[peer], strict=True)]
-    return median(times[ours]), median(times[peer]), median(ratios), min(ratios), max(ratios)
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def fma_loop(flops: int) -> Work:
+    """This much arithmetic at the processor's limit, on all of torch's threads."""
+    return lambda: kernels().multiply_add(flops, torch.get_num_threads())
+
+
+def _warm_up(work: Work) -> float:
+    """The seconds that work takes once it is warm."""
+    first = _seconds(work, 1)
+    return first if first > 20 * SHORTEST_TURN else _seconds(work, 1)
+
+
+def _seconds(work: Work, repeats: int) -> float:
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - started) / repeats

@@ -161,14 +161,27 @@ def show_presets(
 
 @app.command()
 def bench(
-    shape: Annotated[list[str] | None, Option(help="small, qwen or paper. Repeatable.")] = None,
+    suite: Annotated[
+        list[str] | None,
+        Option(
+            help="ops, sizes, step, threads, length, lm-tiny, speed-up, ccq, ccq-length or all. "
+            "Repeatable. Default: ops, step and lm-tiny."
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None, Option(help="For ops: small, qwen or paper. Repeatable.")
+    ] = None,
     rounds: Annotated[int, Option(help="Turns that each side takes.")] = 7,
-    threads: Annotated[int | None, Option(help="Default: torch's.")] = None,
+    threads: Annotated[list[int] | None, Option(help="Repeatable. Default: torch's.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for the results and their chart.")] = None,
 ) -> None:
-    """Time the CPU kernels beside transformers'."""
+    """Measure speed and memory on the CPU, beside onnxruntime and transformers."""
     from lengthwise.cli.tables import print_comparisons
 
-    print_comparisons(jobs.bench(shapes=shape or (), rounds=rounds, threads=threads), jobs.info())
+    found = jobs.bench(
+        suites=suite or (), shapes=shape or (), rounds=rounds, threads=threads, out=out
+    )
+    print_comparisons(found, jobs.info())
 
 
 @app.command()

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from lengthwise import presets
-from lengthwise.bench.timing import Comparison
 from lengthwise.runs import results
+from lengthwise.runs.comparisons import Comparison
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.results import Score
 
@@ -46,13 +46,15 @@ def print_folder(path: Path) -> None:
 
 def print_comparisons(comparisons: list[Comparison], machine: dict[str, str]) -> None:
     print("; ".join(f"{key} {machine[key]}" for key in ("device", "instruction set", "torch")))
-    table = Table("work", "shape", "threads", "peer", box=None, pad_edge=False)
-    for heading in ("ours, ms", "peer, ms", "speed-up", "range"):
+    table = Table("work", "shape", "against", box=None, pad_edge=False)
+    for heading in ("threads", "ours", "theirs", "theirs/ours", "range", "target"):
         table.add_column(heading, justify="right")
     for c in comparisons:
-        figures = (f"{c.ours_ms:.1f}", f"{c.peer_ms:.1f}", f"{c.speedup:.1f}×")
+        sizes = (f"{value:,.1f} {c.unit}" for value in (c.ours, c.theirs))
+        spread = f"{c.low:.2f} to {c.high:.2f}" if c.low < c.high else ""
+        target = "" if c.target is None else f"{'missed ' * c.missed}{c.target:.2f}"
         table.add_row(
-            c.work, c.shape, str(c.threads), c.peer, *figures, f"{c.low:.1f} to {c.high:.1f}"
+            c.work, c.shape, c.rival, str(c.threads), *sizes, f"{c.ratio:.2f}", spread, target
         )
     _print(table)
 

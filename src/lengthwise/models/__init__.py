@@ -6,8 +6,15 @@ from lengthwise.models.backbone import LengthwiseModel
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.causal_lm import LengthwiseForCausalLM
 from lengthwise.models.config import LengthwiseConfig
+from lengthwise.models.speedup import speed_up
 
-__all__ = ["LengthwiseCache", "LengthwiseConfig", "LengthwiseForCausalLM", "LengthwiseModel"]
+__all__ = [
+    "LengthwiseCache",
+    "LengthwiseConfig",
+    "LengthwiseForCausalLM",
+    "LengthwiseModel",
+    "speed_up",
+]
 
 AutoConfig.register(LengthwiseConfig.model_type, LengthwiseConfig, exist_ok=True)
 AutoModel.register(LengthwiseConfig, LengthwiseModel, exist_ok=True)

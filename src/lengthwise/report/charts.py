@@ -48,7 +48,7 @@ def looks(arms: list[str]) -> Look:
 
 def score_chart(panel: Panel, look: Look) -> str:
     lengths, svg = panel.lengths, io.StringIO()
-    with _chart(svg, len(panel.lines) + 1) as (axes, legend):
+    with chart(svg, len(panel.lines) + 1) as (axes, legend):
         for line in panel.lines.values():
             variants = [other for arm, other in panel.lines if arm == line.arm]
             style = {**look(line.arm), "linestyle": DASHES[variants.index(line.variant) % 4]}
@@ -82,7 +82,7 @@ def score_chart(panel: Panel, look: Look) -> str:
 
 def loss_chart(runs: list[tuple[str, Run]], look: Look) -> str:
     svg, arms = io.StringIO(), dict.fromkeys(arm for arm, _ in runs)
-    with _chart(svg, len(arms)) as (axes, legend):
+    with chart(svg, len(arms)) as (axes, legend):
         for arm, run in runs:
             points = np.array([(row["step"], row["loss"]) for row in run.log])
             parts = np.array_split(points, min(LOSS_POINTS, len(points)))
@@ -101,7 +101,7 @@ def loss_chart(runs: list[tuple[str, Run]], look: Look) -> str:
 
 def validation_chart(runs: list[tuple[str, Run]], metric: str, look: Look) -> str:
     svg, arms = io.StringIO(), dict.fromkeys(arm for arm, _ in runs)
-    with _chart(svg, len(arms)) as (axes, legend):
+    with chart(svg, len(arms)) as (axes, legend):
         for arm, run in runs:
             rows = [row for row in run.log if metric in row.get("validation", {})]
             values = [row["validation"][metric] for row in rows]
@@ -114,10 +114,12 @@ def validation_chart(runs: list[tuple[str, Run]], metric: str, look: Look) -> st
 
 
 @contextmanager
-def _chart(svg: io.StringIO, entries: int) -> Iterator[tuple[Axes, list[Any]]]:
+def chart(
+    svg: io.StringIO, entries: int, size: tuple[float, float] = (5.4, 3.1)
+) -> Iterator[tuple[Axes, list[Any]]]:
     """Axes, and a list of what the legend under them shows. The figure is saved on leaving."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(5.4, 3.1 + 0.2 * -(-entries // 2)), layout="constrained")
+        figure = Figure(figsize=(size[0], size[1] + 0.2 * -(-entries // 2)), layout="constrained")
         legend: list[Any] = []
         yield figure.subplots(), legend
         labels = [entry.get_label() for entry in legend]

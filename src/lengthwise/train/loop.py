@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from lengthwise import hardware
+from lengthwise import allocator, hardware
 from lengthwise.data.batches import Batch, Source
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
@@ -42,6 +42,8 @@ class Trainer:
         self.source, self.settings, self.seed = source, settings, seed
         self.device = hardware.pick_device(settings.device)
         self.dtype = hardware.compute_dtype(settings.precision, self.device)
+        if self.device.type == "cpu":
+            allocator.keep_freed_memory()
         self.accelerator = Accelerator(
             cpu=self.device.type == "cpu", device_placement=False, mixed_precision="no"
         )

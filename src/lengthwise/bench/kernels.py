@@ -1,0 +1,69 @@
+"""The chunked ops beside onnxruntime, transformers and the processor's limit."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from lengthwise.bench import memory, onnx_runtime, peers
+from lengthwise.bench.problems import SHAPES, Problem, Shape
+from lengthwise.bench.timing import Contest, fma_loop
+from lengthwise.ops.native import builds
+from lengthwise.runs.comparisons import Comparison
+
+FORWARD, BOTH_WAYS = "delta rule, forward", "delta rule, with backward"
+# Head sizes that are not powers of two, and lengths that are not whole chunks.
+OTHER_SIZES = [
+    Shape(1, 500, 4, 64, 64),
+    Shape(2, 777, 3, 80, 112),
+    Shape(1, 1000, 8, 96, 192),
+    Shape(1, 3001, 2, 208, 64),
+    Shape(1, 1500, 2, 320, 320),
+]
+
+
+def main_shapes(names: list[str], rounds: int) -> Iterator[Comparison]:
+    for name in names:
+        problem = Problem(SHAPES[name])
+        forward, both = Contest(FORWARD, name, rounds), Contest(BOTH_WAYS, name, rounds)
+        yield from _beside_onnxruntime(forward, problem, 2.5)
+        yield from _beside_the_limit(forward, problem, False, None if name == "small" else 0.7)
+        gla = Contest("per-channel GLA, forward", name, rounds)
+        yield from _beside_onnxruntime(gla, Problem(SHAPES[name], delta=False), 3)
+        yield _beside_transformers(both, problem, 10)
+        yield from _beside_the_limit(both, problem, True, None)
+        if memory.measurable():
+            results = sum(x.nbytes for x in problem.both_ways())
+            yield both.weigh(memory.peak_bytes(problem.both_ways), "its results", results, 1 / 2)
+
+
+def other_sizes(rounds: int) -> Iterator[Comparison]:
+    for shape in OTHER_SIZES:
+        problem = Problem(shape)
+        yield from _beside_onnxruntime(Contest(FORWARD, str(shape), rounds), problem, 2)
+        yield _beside_transformers(Contest(BOTH_WAYS, str(shape), rounds), problem, 7)
+
+
+def _beside_onnxruntime(contest: Contest, problem: Problem, target: float) -> Iterator[Comparison]:
+    if onnx_runtime.installed():
+        B, _, H, K, V = problem.shape
+        peer = onnx_runtime.LinearAttention(H, delta=len(problem.inputs) == 5)
+        theirs = peer.bind(problem.inputs, *torch.zeros(2, B, H, K, V))
+        contest.check([problem.forward()], [theirs()])
+        yield contest.time(problem.forward, "onnxruntime", theirs, target)
+
+
+def _beside_transformers(contest: Contest, problem: Problem, target: float) -> Comparison:
+    theirs = partial(problem.both_ways, peers.qwen().torch_chunk_gated_delta_rule)
+    contest.check(problem.both_ways(), theirs())
+    return contest.time(problem.both_ways, "transformers", theirs, target)
+
+
+def _beside_the_limit(
+    contest: Contest, problem: Problem, backward: bool, target: float | None
+) -> Iterator[Comparison]:
+    if builds.SUPPORTED:
+        loop = fma_loop(problem.flops(backward))
+        yield contest.time(
+            problem.both_ways if backward else problem.forward, "FMA limit", loop, target
+        )

@@ -1,0 +1,55 @@
+"""How time grows with length and shrinks with threads."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+from lengthwise.bench import memory
+from lengthwise.bench.kernels import BOTH_WAYS, FORWARD
+from lengthwise.bench.problems import SHAPES, Problem, Shape
+from lengthwise.bench.timing import Contest, Work, using_threads
+from lengthwise.nn import GatedDeltaNet
+from lengthwise.runs.comparisons import Comparison
+
+LENGTHS = [10_000, 100_000, 1_000_000]
+PIECE = 2000  # tokens streamed at a time
+
+
+def threads(rounds: int) -> Iterator[Comparison]:
+    """All of torch's threads against one. The target is for two."""
+    if (count := torch.get_num_threads()) == 1:
+        return
+    single_heads = [SHAPES[name]._replace(B=1, H=1) for name in ("qwen", "paper")]
+    for shape in [*SHAPES.values(), *single_heads]:
+        problem = Problem(shape)
+        for name, work in ((FORWARD, problem.forward), (BOTH_WAYS, problem.both_ways)):
+            contest, target = Contest(name, str(shape), rounds), 1.7 if count == 2 else None
+            yield contest.time(work, "one thread", using_threads(1)(work), target)
+
+
+def length(rounds: int) -> Iterator[Comparison]:
+    for short, long in pairwise(Problem(Shape(1, T, 2, 64, 64)) for T in LENGTHS):
+        pairs = (FORWARD, long.forward, short.forward), (BOTH_WAYS, long.both_ways, short.both_ways)
+        for name, whole, tenth in pairs:
+            contest = Contest(name, str(long.shape), rounds)
+            yield contest.time(whole, "ten runs of a tenth", partial(_ten_times, tenth), 10 / 11)
+    if memory.measurable():
+        layer = GatedDeltaNet(192, 3, expand_v=1, ccq=True)
+        _stream(layer, LENGTHS[0])
+        few, many = (memory.peak_bytes(partial(_stream, layer, T)) for T in LENGTHS[-2:])
+        contest = Contest("a CCQ layer, streamed", f"{LENGTHS[-1]:,} tokens", rounds)
+        yield contest.weigh(many, "a tenth of them", few)
+
+
+def _ten_times(work: Work) -> None:
+    for _ in range(10):
+        work()
+
+
+@torch.inference_mode()
+def _stream(layer: GatedDeltaNet, tokens: int) -> None:
+    x, state = torch.randn(1, PIECE, layer.hidden_size), None
+    for _ in range(tokens // PIECE):
+        state = layer(x, state)[1]

@@ -1,0 +1,58 @@
+"""What a user does with a whole model, ours or transformers', on random tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.bench.timing import Work
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.inputs import CACHE_NAME
+
+# A preset's model, from its name and optionally a number of `layers`.
+Build = Callable[..., Any]
+
+
+def tokens(model: Any, batch: int, length: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (batch, length), generator=generator)
+
+
+def training(model: Any, batch: int, length: int, update: bool = True) -> Work:
+    """Forward and backward, and with `update` a step of AdamW."""
+    ids = tokens(model, batch, length)
+    options = {"output_logits": False} if isinstance(model, LengthwiseForCausalLM) else {}
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step() -> None:
+        model.train()(ids, labels=ids, use_cache=False, **options).loss.backward()
+        if update:
+            optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def prefill(model: Any, length: int) -> Work:
+    ids = tokens(model, 1, length)
+    return torch.inference_mode()(lambda: model.eval()(ids, use_cache=True, logits_to_keep=1))
+
+
+def decoding(model: Any, batch: int) -> Work:
+    """One greedy token for each row, from the cache of those before."""
+    ids = tokens(model, batch, 1)
+    options: dict[str, Any] = {"use_cache": True}
+    if set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}:
+        # transformers' cache cannot work these out unless the model has an attention layer.
+        options |= {"attention_mask": {"linear_attention": None}, "position_ids": 0 * ids}
+    model.eval()
+
+    @torch.inference_mode()
+    def step() -> None:
+        output = model(ids, **options)
+        options[CACHE_NAME] = output[CACHE_NAME]
+        ids.copy_(output.logits.argmax(-1))
+
+    step()
+    return step

@@ -1,0 +1,104 @@
+"""``lengthwise bench``."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lengthwise import hardware
+from lengthwise.bench import curvature, kernels, models, onnx_runtime, scaling, steps
+from lengthwise.bench.problems import SHAPES
+from lengthwise.bench.timing import using_threads
+from lengthwise.errors import UserError, suggest
+from lengthwise.files import PathLike, write_text
+from lengthwise.jobs.machine import info
+from lengthwise.models import LengthwiseConfig, LengthwiseForCausalLM
+from lengthwise.models.config import Architecture
+from lengthwise.progress import note, track
+from lengthwise.recipe.loading import Overrides, load
+from lengthwise.report.speed import speed_chart
+from lengthwise.runs.comparisons import Comparison
+
+Suite = Callable[[int], Iterator[Comparison]]
+QUICK_SUITES = ("ops", "step", "lm-tiny")
+
+
+def bench(
+    *,
+    suites: Iterable[str] = (),
+    shapes: Iterable[str] = (),
+    rounds: int = 7,
+    threads: int | Iterable[int] | None = None,
+    out: PathLike | None = None,
+) -> list[Comparison]:
+    """Measure speed and memory on the CPU beside their rivals, after checking that results agree.
+
+    Args:
+        suites: Those of docs/performance.md, or "all". Defaults to "ops", "step" and "lm-tiny".
+        shapes: Limits "ops" to some of "small", "qwen" and "paper", and makes it the default suite.
+        threads: One or several counts. Defaults to torch's.
+        out: A folder whose bench.jsonl gains each comparison as it ends, with a chart in bench.svg.
+    """
+    shapes = _known("shape", shapes, SHAPES)
+    table = _suites(shapes or list(SHAPES))
+    named = _known("suite", suites, [*table, "all"]) or (["ops"] if shapes else QUICK_SUITES)
+    chosen = [name for name in table if name in named or "all" in named]
+    counts = list(dict.fromkeys([threads] if isinstance(threads, int) else threads or ()))
+    if min([rounds, *counts]) < 1:
+        raise UserError("--rounds and --threads must be at least 1.")
+    build = info()["instruction set"].split()[0]
+    machine = f"{hardware.device_name(torch.device('cpu'))}, {build}"
+    file = None if out is None else Path(out) / "bench.jsonl"
+    if file is not None:
+        Comparison.add(file, [])  # A folder that cannot take the results fails now.
+    if not onnx_runtime.installed():
+        note("onnxruntime is left out. To include it: pip install onnx onnxruntime")
+
+    found: list[Comparison] = []
+    runs = list(product(chosen, counts or [torch.get_num_threads()]))
+    with track("Timing", len(runs)) as advance, torch.random.fork_rng(devices=[]):
+        for suite, count in runs:
+            with using_threads(count):
+                for comparison in table[suite](rounds):
+                    found.append(comparison.model_copy(update={"machine": machine}))
+                    if file is not None:
+                        Comparison.add(file, found[-1:])
+                    advance(0, f"{comparison.work}, {comparison.shape}")
+            advance(1, "")
+    if file is not None and (svg := speed_chart(Comparison.read(file))):
+        write_text(file.with_suffix(".svg"), svg)
+    return found
+
+
+def _suites(shapes: list[str]) -> dict[str, Suite]:
+    """In the order that they run. Whole models come last, as they change the allocator."""
+    return {
+        "ops": partial(kernels.main_shapes, shapes),
+        "sizes": kernels.other_sizes,
+        "step": steps.compare,
+        "threads": scaling.threads,
+        "length": scaling.length,
+        "lm-tiny": partial(models.tiny, _build),
+        "speed-up": models.sped_up,
+        "ccq": partial(curvature.paper_models, _build),
+        "ccq-length": partial(curvature.paper_figures, _build),
+    }
+
+
+def _known(kind: str, given: Iterable[str], names: Iterable[str]) -> list[str]:
+    chosen = [given] if isinstance(given, str) else list(dict.fromkeys(given))
+    for name in chosen:
+        if name not in names:
+            raise UserError(f"There is no {kind} {name!r}. {suggest(name, names)}")
+    return chosen
+
+
+def _build(preset: str, layers: int | None = None) -> LengthwiseForCausalLM:
+    """A text preset's model, with random weights."""
+    changes = {} if layers is None else {"model.layers.0.repeat": layers}
+    recipe: Any = load(preset, Overrides(changes=changes))
+    shape = recipe.model.model_dump(include=set(Architecture.model_fields))
+    return LengthwiseForCausalLM(LengthwiseConfig(vocab_size=recipe.data.vocab_size, **shape))

@@ -1,0 +1,48 @@
+"""Files of measurements: one versioned JSON object a line, in which a new one replaces its like."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import ConfigDict
+
+from lengthwise.errors import UserError, check_version
+from lengthwise.files import parse_object, write_text
+from lengthwise.settings import Settings, validate
+
+
+class Record(Settings):
+    # A broken model's infinite perplexity is a result too.
+    model_config = ConfigDict(allow_inf_nan=True)
+
+    newest_version: ClassVar[int] = 1
+    version: int = newest_version
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Records that agree in this measure the same thing."""
+        raise NotImplementedError
+
+    @classmethod
+    def read(cls, path: Path) -> list[Self]:
+        records = []
+        for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else [], 1):
+            if line.strip():
+                where = f"{path}, line {number},"
+                row = parse_object(line, where)
+                check_version(row.get("version"), cls.newest_version, where)
+                try:
+                    records.append(validate(cls, row))
+                except UserError as error:
+                    raise UserError(f"{where} is not a {cls.__name__.lower()}. {error}") from None
+        return records
+
+    @classmethod
+    def add(cls, path: Path, records: Iterable[Self]) -> None:
+        rows = {record.identity: record for record in [*cls.read(path), *records]}
+        cls.write(path, rows.values())
+
+    @classmethod
+    def write(cls, path: Path, records: Iterable[Self]) -> None:
+        write_text(path, "".join(json.dumps(record.model_dump()) + "\n" for record in records))
