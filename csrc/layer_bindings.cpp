@@ -115,6 +115,23 @@ void project(const Array& x, const Array& weight, const Optional& bias, const Ar
   launch(Projections{n, matrix(x, "x", n), {layer}}, threads);
 }
 
+Matmul::Operand operand(const Tensor& x, const char* name) {
+  require(!x.bf16, name, "must be float32");
+  const bool transposed = x.strides[1] != 1;
+  require(!transposed || x.strides[0] == 1, name, "must have contiguous rows or columns");
+  return {{x(0).floats(), x.strides[transposed]}, transposed};
+}
+
+void matmul(const Array& out, const Array& a, const Array& b, bool add, int threads) {
+  const Index rows = extent(a, "a", 0), depth = extent(a, "a", 1), columns = extent(b, "b", 1);
+  require(rows > 0 && depth > 0 && columns > 0, "A product", "must not be empty");
+  const Matmul::Operand result = operand(output(out, "out", {rows, columns}), "out");
+  require(!result.transposed, "out", "must have contiguous rows");
+  launch(Matmul{rows, columns, depth, result.values, operand(view(a, "a", {rows, depth}), "a"),
+                operand(view(b, "b", {depth, columns}), "b"), add},
+         std::max(threads, 1));
+}
+
 }  // namespace
 
 void bind_layers(nb::module_& module) {
@@ -126,6 +143,7 @@ void bind_layers(nb::module_& module) {
   module.def("cross_entropy", cross_entropy);
   module.def("convolution_forward", convolution_forward);
   module.def("convolution_backward", convolution_backward);
+  module.def("matmul", matmul);
   module.def("project", project, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 

@@ -77,6 +77,18 @@ struct Projections : Rows {
   std::vector<Layer> layers;
 };
 
+struct Matmul {
+  struct Operand {
+    Matrix values;
+    bool transposed;  // whether `values` holds its columns as rows
+  };
+  Index rows, columns, depth;
+  Matrix out;
+  Operand a, b;
+  bool add;
+};
+
+void run(const Matmul& args, int threads);
 void run(const NormForward& args, int threads);
 void run(const NormBackward& args, int threads);
 void run(const SwigluForward& args, int threads);

@@ -87,7 +87,7 @@ template <int Vectors, class Left, class Base>
   // Where that does not divide the rows, the last tiles each give one up.
   const Index tall_rows = n.rows - (kTall - n.rows % kTall) % kTall * (kTall - 1);
   PrefetchQueue& queue = PrefetchQueue::own();
-  const int pieces = n.depth > 16 ? 3 : 2;
+  const int pieces = n.depth >= 128 ? 6 : n.depth > 16 ? 3 : 2;
   for (; column + Vectors * kLanes <= n.columns; column += Vectors * kLanes) {
     Index row = 0;
     for (; row < tall_rows; row += kTall) {

@@ -3,7 +3,8 @@
 //   u = v for GLA, and β (v − (exp(g) k) S) for the delta rule
 //   S = exp(g) S + kᵀ u        o = scale q S
 //
-// The state comes from memory once. The delta rule's second visit finds it in cache.
+// The time goes into fetching the state, which the delta rule has to visit twice. So a thread takes
+// consecutive heads, and fetches half of the next one's state during each visit to this one's.
 #include <cmath>
 
 #include "kernels.h"
@@ -12,13 +13,32 @@
 namespace lengthwise {
 namespace {
 
+struct Plan {
+  const RecurrenceStep& args;
+  Index shares;
+};
+
 class Worker {
  public:
-  explicit Worker(const RecurrenceStep& args) : args_(args) {}
+  explicit Worker(const Plan& plan) : args_(plan.args), shares_(plan.shares) {}
 
-  void run(Index task) {
+  void run(Index share) {
+    const Index end = args_.tasks() * (share + 1) / shares_;
+    for (Index task = args_.tasks() * share / shares_; task < end; ++task) {
+      ahead_ = state(std::min(task + 1, end - 1)).data;
+      if (args_.sequences[task / args_.HV].length() > 0) run_head(task);
+    }
+  }
+
+ private:
+  static constexpr int kRows = 4;
+
+  Matrix state(Index task) const {
+    return {args_.state(task / args_.HV, task % args_.HV).floats(), args_.state.strides[2]};
+  }
+
+  void run_head(Index task) {
     const Index n = task / args_.HV, head = task % args_.HV, K = args_.K, V = args_.V;
-    if (args_.sequences[n].length() == 0) return;
     float *q = keys_[0], *k = keys_[1], *decay = keys_[2], *u = values_[0], *out = values_[1];
     args_.q(n, 0, args_.key_head(head)).read(q, K);
     args_.k(n, 0, args_.key_head(head)).read(k, K);
@@ -30,75 +50,69 @@ class Worker {
       std::fill_n(decay, K, std::exp(args_.g(n, 0, head).get()));
     }
 
-    const Matrix state{args_.state(n, head).floats(), args_.state.strides[2]};
-    Index r;
     if (args_.beta) {
-      std::fill_n(out, padded(V), 0.f);
-      for (r = 0; r + kRows <= K; r += kRows) recall<kRows>(state, r);
-      for (; r < K; ++r) recall<1>(state, r);
+      visit<false>(state(task), k);
       const float beta = args_.beta(n, 0, head).get();
       blend(u, beta, u, -beta * decay[0], out, padded(V));
     }
-    std::fill_n(out, padded(V), 0.f);
-    for (r = 0; r + kRows <= K; r += kRows) update<kRows>(state, r);
-    for (; r < K; ++r) update<1>(state, r);
+    visit<true>(state(task), q);
     scale(out, args_.scale, out, padded(V));
     args_.o(n, 0, head).write(out, V);
   }
 
- private:
-  static constexpr int kRows = 4;
-
-  // out += k S, over Rows rows of the state. Its rows are not padded, so the compiler vectorises.
-  template <int Rows>
-  void recall(Matrix state, Index r) {
-    float* __restrict out = values_[1];
-    float k[Rows];
-    std::copy_n(keys_[1] + r, Rows, k);
-    for (Index c = 0, V = args_.V; c < V; ++c) {
-      float total = 0;
-      for (int i = 0; i < Rows; ++i) total += k[i] * state[r + i][c];
-      out[c] += total;
-    }
+  // out = reader S, after the state's update if there is one.
+  template <bool Update>
+  void visit(Matrix state, const float* reader) {
+    std::fill_n(values_[1], padded(args_.V), 0.f);
+    Index r = 0;
+    for (; r + kRows <= args_.K; r += kRows) visit_rows<Update, kRows>(state, reader, r);
+    for (; r < args_.K; ++r) visit_rows<Update, 1>(state, reader, r);
   }
 
-  template <int Rows>
-  void update(Matrix state, Index r) {
-    const float* u = values_[0];
-    float* out = values_[1];
-    float q[Rows], k[Rows], decay[Rows];
-    std::copy_n(keys_[0] + r, Rows, q);
+  template <bool Update, int Rows>
+  void visit_rows(Matrix state, const float* reader, Index r) {
+    const float *u = values_[0], *ahead = ahead_;
+    float *out = values_[1], weights[Rows], k[Rows], decay[Rows];
+    std::copy_n(reader + r, Rows, weights);
     std::copy_n(keys_[1] + r, Rows, k);
     std::copy_n(keys_[2] + r, Rows, decay);
-    const Index V = args_.V;
+    const Index V = args_.V, pace = args_.beta ? Rows * kLine / 4 : 0;
     Index c = 0;
-    for (; c + kLanes <= V; c += kLanes) {
-      const Vec written = load(u + c);
-      Vec total{};
-      for (int i = 0; i < Rows; ++i) {
-        const Vec s = decay[i] * load(state[r + i] + c) + k[i] * written;
-        store(state[r + i] + c, s);
-        total += q[i] * s;
+    for (; c + kLine <= V; c += kLine) {
+      for (int line = 0; line < 2; ++line, ahead += pace) __builtin_prefetch(ahead);
+#pragma GCC unroll 4
+      for (Index at = c; at < c + kLine; at += kLanes) {
+        const Vec written = load(u + at);
+        Vec total{};
+        for (int i = 0; i < Rows; ++i) {
+          Vec s = load(state[r + i] + at);
+          if (Update) store(state[r + i] + at, s = decay[i] * s + k[i] * written);
+          total += weights[i] * s;
+        }
+        store(out + at, load(out + at) + total);
       }
-      store(out + c, load(out + c) + total);
     }
     for (; c < V; ++c) {
       for (int i = 0; i < Rows; ++i) {
-        state[r + i][c] = decay[i] * state[r + i][c] + k[i] * u[c];
-        out[c] += q[i] * state[r + i][c];
+        if (Update) state[r + i][c] = decay[i] * state[r + i][c] + k[i] * u[c];
+        out[c] += weights[i] * state[r + i][c];
       }
     }
+    ahead_ = ahead;
   }
 
   const RecurrenceStep& args_;
-  Buffer keys_{3, args_.K};    // q, k and exp(g)
-  Buffer values_{2, args_.V};  // u and the output
+  const Index shares_;
+  const float* ahead_ = nullptr;  // what to fetch next
+  Buffer keys_{3, args_.K};       // q, k and exp(g)
+  Buffer values_{2, args_.V};     // u and the output
 };
 
 }  // namespace
 
 void run(const RecurrenceStep& args, int threads) {
-  run_tasks<Worker>(args, args.tasks(), threads);
+  const Index shares = std::min<Index>(std::max(threads, 1), args.tasks());
+  run_tasks<Worker>(Plan{args, shares}, shares, threads);
 }
 
 }  // namespace lengthwise

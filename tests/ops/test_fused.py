@@ -127,30 +127,59 @@ def test_linear_on_one_token(native, dtype, rows, inputs, outputs, monkeypatch):
     assert_near(linear.linear(x, weight, bias, native), expected, TOLERANCES[dtype])
 
 
-def test_linear_layers_on_onednn(monkeypatch):
+@pytest.fixture
+def own_product(monkeypatch):
     monkeypatch.setattr(linear, "blas_is_slow", lambda: True)
-    inputs = {"x": torch.randn(2, 70, 9), "weight": torch.randn(20, 9), "bias": torch.randn(20)}
-    x, dy, total = inputs["x"].flatten(0, 1), torch.randn(140, 20), torch.ones(20, 9)
-    with torch.profiler.profile() as profile:
-        assert_matches(
-            lambda t: [linear.linear(*t.values(), None)],
-            lambda t: [F.linear(*t.values())],
-            inputs,
-            torch.float32,
-        )
-    assert "aten::convolution" in {event.name for event in profile.events()}
-    assert_near(linear.input_gradient(dy, inputs["weight"], None), dy @ inputs["weight"], 1e-5)
-    linear.add_weight_gradient(total, dy, x, None)
-    assert_near(total, 1 + dy.T @ x, 1e-5)
+    monkeypatch.setattr(linear, "SMALLEST", 0)
 
 
-def test_weight_gradients_do_not_depend_on_the_threads(native):
-    inputs, results = {"x": torch.randn(3000, 64), "weight": torch.randn(64)}, []
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    "sizes", [(32, 32, 32), (33, 47, 35), (800, 64, 272), (97, 530, 257), (1539, 40, 33)], ids=str
+)
+def test_linear_on_many_rows(native, own_product, sizes, threads):
+    rows, width, outputs = sizes
+    inputs = {"x": torch.randn(1, rows, width, 2)[..., 0], "weight": torch.randn(outputs, width)}
+    inputs["bias"] = torch.randn(outputs)
+
+    def ours(t):
+        y = linear.linear(*t.values(), native)
+        assert y.grad_fn.name() == "LinearBackward"
+        return [y]
+
+    a, b, total = torch.randn(width, rows).T, inputs["weight"].T, torch.ones(rows, outputs)
+    with using_threads(threads):
+        assert_matches(ours, lambda t: [F.linear(*t.values())], inputs, torch.float32)
+        linear.add_product(total, a, b, native)
+    assert_near(total, 1 + a.double() @ b.double(), 1e-5)
+
+
+def test_a_nan_stays_in_its_row_and_column(native, own_product):
+    x, weight = torch.randn(200, 300), torch.randn(300, 300)
+    x[90, 150] = weight[60, 150] = torch.nan
+    assert torch.equal(linear.linear(x, weight, None, native).isnan(), (x @ weight.T).isnan())
+
+
+def test_linear_layers_have_second_derivatives(own_product):
+    def second(backend):
+        x, weight = (torch.eye(40).cumsum(axis).requires_grad_() for axis in (0, 1))
+        loss = linear.linear(x, weight, None, backend).square().mean()
+        (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), weight)
+
+    torch.testing.assert_close(second("native"), second("torch"))
+
+
+def test_weight_gradients_do_not_depend_on_the_threads(native, own_product):
+    def run(t):
+        normed = fused.rms_norm(t["x"], t["gain"], None, 0.1, native)
+        return [linear.linear(normed, t["weight"], None, native)]
+
+    inputs = {"x": torch.randn(3000, 64), "gain": torch.randn(64), "weight": torch.randn(70, 64)}
+    results = []
     for count in (1, 3):
         with using_threads(count):
-            results.append(
-                with_gradients(lambda t: [fused.rms_norm(*t.values(), None, 0.1, native)], inputs)
-            )
+            results.append(with_gradients(run, inputs))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthwise.ops.backends import BackendName
 from lengthwise.ops.fused import cross_entropy
-from lengthwise.ops.linear import add_weight_gradient, input_gradient, linear
+from lengthwise.ops.linear import add_product, linear
 from lengthwise.ops.precision import no_autocast, state_dtype
 
 IGNORE = -100
@@ -88,9 +88,9 @@ class _BlockedLoss(torch.autograd.Function):
                 cross_entropy(logits, targets[block], share, differentiate, backend) * share
             ).sum()
             if d_hidden is not None:
-                d_hidden[block] = input_gradient(logits, matrix, backend)
+                d_hidden[block] = linear(logits, matrix.T, None, backend)
             if d_weight is not None:
-                add_weight_gradient(d_weight, logits, x, backend)
+                add_product(d_weight, logits.T, x, backend)
         ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
         return total
 

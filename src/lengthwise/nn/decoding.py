@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from lengthwise.ops.backends import PLAIN_TYPES, runs_eagerly_native
+from lengthwise.ops.backends import runs_eagerly_native
 from lengthwise.ops.linear import is_decoding
+from lengthwise.ops.native.arrays import PLAIN_TYPES
 from lengthwise.ops.native.builds import kernels
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "a_proj", "b_proj", "g_proj", "o_proj")

@@ -4,17 +4,14 @@ from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from lengthwise.ops import chunked, native, reference
 from lengthwise.ops.moments import KeyMoments
 from lengthwise.ops.native import builds
+from lengthwise.ops.native.arrays import READABLE, untraced
 from lengthwise.ops.portable import Portable
 
 BackendName = Literal["reference", "torch", "native"]
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_READABLE = (torch.float32, torch.bfloat16)
 
 
 class Backend(Protocol):
@@ -102,20 +99,10 @@ def select(name: str | None, x: Tensor) -> Backend:
 
 
 def runs_eagerly_native(name: str | None, *tensors: Tensor | None) -> bool:
-    """Whether C++ may take these tensors behind the back of torch's dispatcher.
-
-    It may not while anything traces or transforms the call, as the trace would miss its work.
-    """
-    if (name is not None and name != "native") or not builds.SUPPORTED:
+    """Whether the native backend applies to these tensors, and nothing is tracing them."""
+    if name not in (None, "native") or not builds.SUPPORTED or not untraced(*tensors):
         return False
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return False
-    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
-        return False
-    for x in tensors:
-        if x is not None and not (type(x) in PLAIN_TYPES and x.is_cpu and x.dtype in _READABLE):
-            return False
-    return forward_ad._current_level < 0
+    return all(x is None or (x.is_cpu and x.dtype in READABLE) for x in tensors)
 
 
 class HasBackend:

@@ -1,4 +1,4 @@
-"""x weightᵀ + bias, by the fastest route that this processor has for the number of rows."""
+"""x weightᵀ + bias and its gradients, by the fastest route that this processor has."""
 
 import math
 from functools import cache
@@ -6,67 +6,54 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from lengthwise.ops.backends import BackendName, runs_eagerly_native
-from lengthwise.ops.native import layer_ops
+from lengthwise.ops.native import matmul_ops
 
 FEW_ROWS = 16  # Up to here, reading the weights takes longer than multiplying by them.
-MANY_ROWS = 128
+# The BLAS keeps the products that have a shorter side, or fewer multiplications, than these.
+THINNEST, SMALLEST = 32, 2**25
 
 
 @cache
 def blas_is_slow() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+    """MKL is tuned for Intel's processors. On AMD's, our own product is faster."""
     found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    amd = str(found.get("cpu_name")).startswith("AMD") and bool(found.get("avx512_f"))
-    return amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    amd = str(found.get("cpu_name")).startswith("AMD") and bool(found.get("avx2"))
+    return amd and bool(torch.backends.mkl.is_available())
 
 
 def is_decoding(x: Tensor) -> bool:
     """Whether x, [B, T, D], is one token for each of a few rows, and needs no gradient."""
-    return (
-        x.ndim == 3 and x.shape[1] == 1 and x.shape[0] <= FEW_ROWS and not torch.is_grad_enabled()
-    )
+    return x.ndim == 3 and x.shape[1] == 1 and len(x) <= FEW_ROWS and not torch.is_grad_enabled()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: BackendName | None) -> Tensor:
-    if not torch.compiler.is_compiling() and x.shape[-1:] == weight.shape[1:]:
-        if is_decoding(x) and _ours(x, weight, bias, backend) and weight.is_contiguous():
-            return layer_ops.project(x, weight, bias)
-        if _on_onednn(x, weight, bias, backend):
-            y = F.conv2d(_image(x), weight[:, :, None, None], bias)
-            return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    if _native(x, weight, bias, backend) and weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]:
+        if is_decoding(x) and weight.is_contiguous():
+            return matmul_ops.project(x, weight, bias)
+        if _worth_it(x, math.prod(x.shape[:-1]), *weight.shape):
+            y: Tensor = matmul_ops.Linear.call(x, weight, bias)
+            return y
     return F.linear(x, weight, bias)
 
 
-def input_gradient(dy: Tensor, weight: Tensor, backend: BackendName | None) -> Tensor:
-    """dy weight, for dy of [rows, outputs]."""
-    return linear(dy, weight.T, None, backend)
-
-
-def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor, backend: BackendName | None) -> None:
-    """total += dyᵀ x, for matrices."""
-    if _on_onednn(x, dy, None, backend):
-        shape = (*total.shape, 1, 1)
-        total += conv2d_weight(_image(x), shape, _image(dy)).flatten(1)
-    elif total.dtype == x.dtype:
-        total.addmm_(dy.T, x)
+def add_product(total: Tensor, a: Tensor, b: Tensor, backend: BackendName | None) -> None:
+    """total += a b, for matrices and without a gradient. `total` may be of a wider dtype."""
+    if total.dtype != a.dtype:
+        total += a @ b
+    elif _native(a, b, total, backend) and total.is_contiguous() and _worth_it(a, len(a), *b.shape):
+        matmul_ops.multiply(total, a, b, add=True)
     else:
-        total += dy.T @ x
+        total.addmm_(a, b)
 
 
-def _ours(x: Tensor, weight: Tensor, bias: Tensor | None, backend: BackendName | None) -> bool:
-    same = x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
-    return same and runs_eagerly_native(backend, x, weight, bias)
-
-
-def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None, backend: BackendName | None) -> bool:
-    if torch.compiler.is_compiling() or not blas_is_slow() or x.dtype != torch.float32:
+def _native(a: Tensor, b: Tensor, other: Tensor | None, backend: BackendName | None) -> bool:
+    if not runs_eagerly_native(backend, a, b, other):
         return False
-    return math.prod(x.shape[:-1]) >= MANY_ROWS and _ours(x, weight, bias, backend)
+    return a.dtype == b.dtype and not torch.is_autocast_enabled("cpu")
 
 
-def _image(x: Tensor) -> Tensor:
-    """Rows as the pixels of a channels-last image: a 1 × 1 convolution is torch's way to oneDNN."""
-    return x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+def _worth_it(x: Tensor, *sizes: int) -> bool:
+    large = min(sizes) >= THINNEST and math.prod(sizes) >= SMALLEST
+    return large and x.dtype == torch.float32 and blas_is_slow()

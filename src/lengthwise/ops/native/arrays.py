@@ -2,10 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+READABLE = (torch.float32, torch.bfloat16)
+
+
+def untraced(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may take these tensors behind the back of torch's dispatcher.
+
+    It may not while anything traces or transforms the call, as the trace would miss its work.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return False
+    return forward_ad._current_level < 0 and all(
+        x is None or type(x) in PLAIN_TYPES for x in tensors
+    )
 
 
 def capsules(*values: object) -> tuple[object, ...]:
@@ -14,8 +33,7 @@ def capsules(*values: object) -> tuple[object, ...]:
 
 
 def readable(x: Tensor) -> Tensor:
-    """The kernels read float32 and bfloat16."""
-    return x if x.dtype in (torch.float32, torch.bfloat16) else x.float()
+    return x if x.dtype in READABLE else x.float()
 
 
 def offsets(cu_seqlens: Tensor | None) -> Tensor | None:
@@ -30,15 +48,21 @@ def result(
     return allocate(shape or like.shape, dtype=dtype)
 
 
+def as_matrix(x: Tensor | None) -> Any:
+    """All axes but the last as one."""
+    return None if x is None else x.reshape(-1, x.shape[-1])
+
+
 def add_token_axis(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.unsqueeze(1)
 
 
 @contextmanager
 def contiguous_in_place(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """Contiguous stand-ins whose changes reach the originals."""
+    """Contiguous stand-ins whose changes reach the originals, and are known to autograd."""
     stand_ins = [x.contiguous() for x in tensors]
     yield stand_ins
     for original, stand_in in zip(tensors, stand_ins, strict=True):
         if stand_in is not original:
             original.copy_(stand_in)
+    torch.autograd.graph.increment_version(tensors)

@@ -13,6 +13,7 @@ from lengthwise.ops.native.arrays import (
     offsets,
     readable,
     result,
+    untraced,
 )
 from lengthwise.ops.native.builds import kernels
 
@@ -38,7 +39,9 @@ def ccq(
 def ccq_step(
     q: Tensor, k: Tensor, strength: Tensor, centered: bool, moments: KeyMoments, mask: Tensor | None
 ) -> Tensor:
-    out: Tensor = _step(*map(readable, (q, k, strength)), *moments._tensors(), mask, centered)
+    inputs = *map(readable, (q, k, strength)), *moments._tensors(), mask
+    step: Any = _step if untraced(*inputs) else _step_operator
+    out: Tensor = step(*inputs, centered)
     return out.to(q.dtype)
 
 
@@ -96,9 +99,6 @@ def _backward(
     return d_inputs + d_sums
 
 
-@torch.library.custom_op(
-    "lengthwise::ccq_step", mutates_args=["second", "first", "pending", "count"], device_types="cpu"
-)
 def _step(
     q: Tensor,
     k: Tensor,
@@ -134,4 +134,10 @@ def _differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_differentiate, setup_context=_remember)
 _forward.register_fake(lambda q, k, strength, second, first, *_: tuple(_fresh(q, second, first)))
 _backward.register_fake(lambda *args: _fresh(*args[:5]))
-_step.register_fake(lambda q, *_: q.new_empty(q.shape))
+_step_operator = torch.library.custom_op(
+    "lengthwise::ccq_step",
+    _step,
+    mutates_args=["second", "first", "pending", "count"],
+    device_types="cpu",
+)
+_step_operator.register_fake(lambda q, *_: q.new_empty(q.shape))

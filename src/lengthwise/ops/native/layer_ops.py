@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lengthwise.ops.native.arrays import capsules, offsets, result
+from lengthwise.ops.native.arrays import as_matrix, capsules, offsets, result
 from lengthwise.ops.native.builds import kernels
 from lengthwise.ops.packing import count_sequences
 
 
-class _Kernel(torch.autograd.Function):
+class Kernel(torch.autograd.Function):
     @staticmethod
     def compute(*args: Any) -> Any:
         raise NotImplementedError
@@ -25,15 +25,11 @@ class _Kernel(torch.autograd.Function):
         return cls.apply(*args) if torch.is_grad_enabled() else cls.compute(*args)  # type: ignore[no-untyped-call]
 
 
-def _rows(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.reshape(-1, x.shape[-1])
-
-
 def _fresh(x: Tensor | None) -> Any:
     return None if x is None else torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-class Norm(_Kernel):
+class Norm(Kernel):
     """x (share Σ x² + eps)^−½ · weight · silu(gate) over the last axis."""
 
     @staticmethod
@@ -41,8 +37,8 @@ class Norm(_Kernel):
         x: Tensor, weight: Tensor | None, gate: Tensor | None, share: float, eps: float
     ) -> Any:
         y = _fresh(x)
-        inputs = capsules(_rows(x), weight, _rows(gate), share, eps)
-        kernels().norm_forward(inputs, *capsules(_rows(y)), torch.get_num_threads())
+        inputs = capsules(as_matrix(x), weight, as_matrix(gate), share, eps)
+        kernels().norm_forward(inputs, *capsules(as_matrix(y)), torch.get_num_threads())
         return y
 
     @staticmethod
@@ -60,21 +56,21 @@ class Norm(_Kernel):
             tasks = kernels().count_row_tasks(x.numel() // size, size)
             parts = x.new_empty(tasks, size, dtype=torch.float32)
         kernels().norm_backward(
-            capsules(_rows(x), weight, _rows(gate), *ctx.constants),
-            *capsules(_rows(dy)),
-            capsules(_rows(dx), parts, _rows(d_gate)),
+            capsules(as_matrix(x), weight, as_matrix(gate), *ctx.constants),
+            *capsules(as_matrix(dy)),
+            capsules(as_matrix(dx), parts, as_matrix(d_gate)),
             torch.get_num_threads(),
         )
         return dx, None if parts is None else parts.sum(0), d_gate, None, None
 
 
-class SwiGLU(_Kernel):
+class SwiGLU(Kernel):
     """silu(gate) · up."""
 
     @staticmethod
     def compute(gate: Tensor, up: Tensor) -> Any:
         y = _fresh(gate)
-        kernels().swiglu_forward(*capsules(*map(_rows, (gate, up, y))), torch.get_num_threads())
+        kernels().swiglu_forward(*capsules(*map(as_matrix, (gate, up, y))), torch.get_num_threads())
         return y
 
     @staticmethod
@@ -87,12 +83,12 @@ class SwiGLU(_Kernel):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
         gate, up = ctx.saved_tensors
         gradients = _fresh(gate), _fresh(up)
-        arrays = capsules(*map(_rows, (gate, up, dy, *gradients)))
+        arrays = capsules(*map(as_matrix, (gate, up, dy, *gradients)))
         kernels().swiglu_backward(*arrays, torch.get_num_threads())
         return gradients
 
 
-class Convolution(_Kernel):
+class Convolution(Kernel):
     """SiLU of a causal depthwise convolution of [B, T, C], and each sequence's new history."""
 
     @staticmethod
@@ -136,10 +132,3 @@ def cross_entropy(logits: Tensor, targets: Tensor, shares: Tensor, differentiate
     arrays = capsules(logits, targets.long(), shares.float(), nats)
     kernels().cross_entropy(*arrays, differentiate, torch.get_num_threads())
     return nats
-
-
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for a few rows, without a gradient."""
-    y = x.new_empty(*x.shape[:-1], weight.shape[0])
-    kernels().project(*capsules(_rows(x), weight, bias, _rows(y)), torch.get_num_threads())
-    return y

@@ -13,6 +13,7 @@ from lengthwise.ops.native.arrays import (
     offsets,
     readable,
     result,
+    untraced,
 )
 from lengthwise.ops.native.builds import kernels
 from lengthwise.ops.packing import count_sequences
@@ -53,7 +54,8 @@ def recurrence_step(
     mask: Tensor | None,
 ) -> Tensor:
     inputs = [x if x is None else readable(x) for x in (q, k, v, g, beta)]
-    o: Tensor = _step(*inputs, state, mask, scale)
+    step: Any = _step if untraced(*inputs, state, mask) else _step_operator
+    o: Tensor = step(*inputs, state, mask, scale)
     return o.to(v.dtype)
 
 
@@ -172,7 +174,6 @@ def _backward(
     return gradients if d_state is None else [*gradients, d_state]
 
 
-@torch.library.custom_op("lengthwise::recurrence_step", mutates_args=["state"], device_types="cpu")
 def _step(
     q: Tensor,
     k: Tensor,
@@ -219,4 +220,7 @@ def _differentiate(
 _forward.register_autograd(_differentiate, setup_context=_remember)
 _forward.register_fake(_forward_results)
 _backward.register_fake(_backward_results)
-_step.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
+_step_operator = torch.library.custom_op(
+    "lengthwise::recurrence_step", _step, mutates_args=["state"], device_types="cpu"
+)
+_step_operator.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
