@@ -9,13 +9,14 @@ setup: .venv/.built
 
 .venv/.tools: constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) scikit-build-core nanobind cmake ninja
+	$(PIP) scikit-build-core nanobind cmake ninja 'setuptools>=77'
 	touch $@
 
 # The build tools live in the environment, so a change to one kernel recompiles one file.
+# setuptools is for those of lm-eval's dependencies that come without a wheel.
 .venv/.built: .venv/.tools pyproject.toml $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
-		--config-settings build-dir=build --editable '.[bench,datasets,dev]'
+		--config-settings build-dir=build --editable '.[bench,datasets,dev,eval]'
 	touch $@
 
 demo: setup

@@ -1,6 +1,7 @@
 """Small layers and models with every parameter randomised, so that no fault hides behind a zero."""
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lengthwise import LengthwiseConfig, LengthwiseForCausalLM
 
@@ -80,6 +81,16 @@ def fresh_model(layers, **options):
 
 def model(layers, **options):
     return randomise(fresh_model(layers, **options)).eval()
+
+
+def foreign(kind, vocabulary, **options):
+    """A model of transformers' own."""
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
+    ids = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = AutoConfig.for_model(kind, **sizes, **ids, **options)
+    return randomise(AutoModelForCausalLM.from_config(config)).eval()
 
 
 def tokens(*shape):

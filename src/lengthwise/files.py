@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -85,3 +86,16 @@ def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_object(path.read_bytes(), path)
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, after the words that name its place. Blank lines are passed over."""
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: {error}.") from None
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line.strip():
+            where = f"{path}, line {number},"
+            yield where, parse_object(line, where)

@@ -29,7 +29,7 @@ def test_the_main_job(run, text_recipe, corpus, tmp_path):
     assert (status, out.splitlines()[-1]) == (0, "Report: runs/text/report.html")
     info = json.loads((tmp_path / "runs/text/run.json").read_text())
     assert (info["steps"], info["seed"], info["backend"]) == (3, 2, "native")
-    scoring = ["--task", "perplexity", "--data", corpus, "--lengths", "24,48", "--limit", 2]
+    scoring = ["--task", "perplexity", "--data", corpus, "--lengths", "24:48:24", "--limit", 2]
     status, out, _ = run("eval", "runs/text", *scoring, "--set", "ccq=off")
     assert status == 0
     assert out.splitlines()[0].split()[-2:] == ["24", "48"]
@@ -65,6 +65,14 @@ def test_presets_and_info(run):
         ("eval RUN --data TEXT --lengths 4k", "'4k'"),
         ("eval RUN --data TEXT --lengths 4,096", "'4,096'"),
         ("eval RUN --data TEXT --set cqq=off", "Did you mean 'ccq'"),
+        ("eval RUN --data TEXT --lengths 64:16:8", "'64:16:8'"),
+        ("eval RUN --task niah_single_1 --lengths 16", "too short for a needle"),
+        ("eval RUN --task niah", "Pass --data"),
+        ("eval RUN --task niah_single_1 --set depths=[50]", "depths"),
+        ("eval RUN --task niah_single_1 --set max_length=50", "--lengths"),
+        ("eval RUN --task piqa --lengths 64", "max_length"),
+        ("eval RUN --task piqa", "--benchmarks"),
+        ("eval RUN --task piqa --benchmarks TEXT", "piqa/validation.jsonl"),
         ("generate RUN --top-p 2", "top_p"),
         ("report nowhere", "holds no run"),
         ("bench --shape huge", "huge"),

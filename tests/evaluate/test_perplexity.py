@@ -9,6 +9,7 @@ from lengthwise.data.documents import TextFiles
 from lengthwise.data.text import prepare_scored
 from lengthwise.data.tokenizer import Encoder, train_tokenizer
 from lengthwise.evaluate import perplexity, streaming
+from lengthwise.evaluate.reader import Reader
 from tests import small, zoo
 
 VOCABULARY = 280
@@ -37,19 +38,23 @@ def test_a_model_uniform_over_50_tokens_scores_50_at_every_length(shards):
     rank = torch.zeros(VOCABULARY).index_fill(0, used, 1).argsort(descending=True)
     model.lm_head.bias.fill_(-1e4)[rank[:50]] = 0
     scores = [
-        s for s in perplexity.score(model, shards, [7, 100, 2000]) if "perplexity" in s.metric
+        s
+        for s in perplexity.score(Reader(model), shards, [7, 100, 2000])
+        if "perplexity" in s.metric
     ]
     assert [score.value for score in scores] == pytest.approx([50] * 6)
 
 
 @torch.no_grad()
-def test_scores_are_those_of_plain_passes_over_each_window(shards, encoder):
-    model, texts = (
-        zoo.model("attention-last", vocab_size=VOCABULARY),
-        list(map(small.prose, range(3))),
-    )
+@pytest.mark.parametrize("kind", ["ours", "llama", "gemma2"])
+def test_scores_are_those_of_plain_passes_over_each_window(shards, encoder, kind):
+    texts = list(map(small.prose, range(3)))
+    if kind == "ours":
+        model = zoo.model("attention-last", vocab_size=VOCABULARY)
+    else:  # Gemma 2 caps its logits after the head.
+        model = zoo.foreign(kind, VOCABULARY, final_logit_softcapping=2.0)
     documents = [torch.tensor([encoder.start, *ids]) for ids in encoder.encode(texts)]
-    scores = by_name(perplexity.score(model, shards, [100, 700]))
+    scores = by_name(perplexity.score(Reader(model), shards, [100, 700]))
 
     def nats(window):
         return F.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
@@ -71,18 +76,26 @@ def test_scores_are_those_of_plain_passes_over_each_window(shards, encoder):
     short, long = (scores["same_target_bits_per_byte", n].value for n in (100, 700))
     assert scores["context_gain", 700].value == pytest.approx(short - long)
 
+    by_position = torch.stack([nats(d[end - 700 : end + 1]) for d, end in ends])
+    for first, last in [(0, 16), (64, 100), (512, 700)]:
+        score, wanted = scores["loss_by_position", last], by_position[:, first:last]
+        assert (score.value, score.n) == (
+            pytest.approx(wanted.mean().item(), rel=1e-5),
+            wanted.numel(),
+        )
+
 
 def test_a_long_window_is_read_whole_in_pieces(shards):
     model, sizes = zoo.model("gla", vocab_size=VOCABULARY, training_length=256), []
     model.model.register_forward_pre_hook(lambda module, inputs: sizes.append(inputs[0].shape))
-    (score, _) = perplexity.score(model, shards, [2048], limit=1)
+    (score, *_) = perplexity.score(Reader(model), shards, [2048], limit=1)
     assert score.n == 2048
     assert sizes == [(1, streaming.PIECE)] * 4
 
 
 def test_a_length_that_no_document_reaches_gets_no_score(shards, capsys):
     model = zoo.model("gla", vocab_size=VOCABULARY)
-    assert {score.length for score in perplexity.score(model, shards, [64, 10**6], 2)} == {64}
+    assert max(s.length for s in perplexity.score(Reader(model), shards, [64, 10**6], 2)) == 64
     assert "Leaving out the lengths [1000000]" in capsys.readouterr().err
     with pytest.raises(UserError, match="longest document"):
-        perplexity.score(model, shards, [10**6])
+        perplexity.score(Reader(model), shards, [10**6])

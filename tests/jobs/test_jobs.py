@@ -15,7 +15,11 @@ def test_eval_adds_to_a_runs_results(text_run, corpus, tmp_path):
     off = jobs.evaluate(run / "model", data={"mine": corpus}, changes={"ccq": False}, **options)
     assert jobs.evaluate(run, tasks="perplexity", data=f"mine={corpus}", **options) == on
     assert results.read(run / "results.jsonl") == before + on + off
-    assert [score.metric for score in on] == ["perplexity", "bits_per_byte"]
+    assert [score.metric for score in on] == [
+        "perplexity",
+        "bits_per_byte",
+        *["loss_by_position"] * 3,
+    ]
     assert off[0].condition == {"corpus": "mine", "ccq": False}
     assert off[0].value != on[0].value
     assert "ccq off" in (run / "report.html").read_text(encoding="utf-8")

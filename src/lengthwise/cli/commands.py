@@ -94,14 +94,23 @@ def evaluate(
     model: Model,
     task: Annotated[
         list[str] | None,
-        Option(help="perplexity, the run's generated task, or probes. Repeatable."),
+        Option(
+            help="perplexity, language, reasoning, niah, longbench, geometry, one of their tasks, "
+            "the run's generated task, or probes. Repeatable."
+        ),
     ] = None,
     data: Annotated[
-        list[str] | None, Option(metavar="[NAME=]PATH", help="Text to score. Repeatable.")
+        list[str] | None,
+        Option(metavar="[NAME=]PATH", help="Text to score, or a haystack. Repeatable."),
     ] = None,
-    lengths: Annotated[str | None, Option(metavar="N,N", help="Such as 1024,4096.")] = None,
+    benchmarks: Annotated[
+        Path | None, Option(help="A folder of TASK/SPLIT.jsonl, used instead of the Hub.")
+    ] = None,
+    lengths: Annotated[
+        str | None, Option(metavar="N,N", help="Such as 1024,4096, or FIRST:LAST:STEP.")
+    ] = None,
     limit: Annotated[
-        int | None, Option(help="Examples a length, or windows of the longest length.")
+        int | None, Option(help="Examples of each task, length and depth, or longest windows.")
     ] = None,
     changes: TestChanges = None,
     out: Annotated[Path | None, Option(help="Where scores go. Default: the run's folder.")] = None,
@@ -110,6 +119,7 @@ def evaluate(
     from lengthwise.cli.tables import print_scores
 
     options: dict[str, Any] = {"lengths": _lengths(lengths), "changes": _parse(changes)}
+    options["benchmarks"] = benchmarks
     print_scores(
         jobs.evaluate(model, tasks=task or (), data=data or (), limit=limit, out=out, **options)
     )
@@ -200,10 +210,20 @@ def _parse(assignments: list[str] | None) -> dict[str, Any]:
 def _lengths(text: str | None) -> list[int] | None:
     if text is None:
         return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and not part.startswith("0") for part in parts):
-        raise UserError(f"--lengths takes whole numbers such as 1024,4096, got {text!r}.")
-    return [int(part) for part in parts]
+    lengths: list[int] = []
+    for part in text.split(","):
+        words = [word.strip() for word in part.split(":")]
+        numbers = [int(word) for word in words if word.isdecimal() and not word.startswith("0")]
+        if len(numbers) == len(words) == 1:
+            lengths += numbers
+        elif len(numbers) == len(words) == 3 and 0 <= numbers[1] - numbers[0] <= 1000 * numbers[2]:
+            lengths += range(numbers[0], numbers[1] + 1, numbers[2])
+        else:
+            raise UserError(
+                "--lengths takes whole numbers such as 1024,4096, or up to 1,000 steps such as "
+                f"4096:20480:2048, got {text!r}."
+            )
+    return lengths
 
 
 def _show(folder: Path) -> None:

@@ -21,11 +21,30 @@ def _print(table: Table) -> None:
 
 
 def print_scores(scores: Iterable[Score]) -> None:
+    """Figures by head and by position are too many to print. The report has them."""
     tasks: dict[str, dict[tuple[str, str, str, str], dict[int, float]]] = defaultdict(dict)
+    plain = Table("task", "metric", "arm", "", box=None, pad_edge=False)
+    for heading in ("score", "95% interval", "n"):
+        plain.add_column(heading, justify="right")
     for score in scores:
         condition = " ".join(f"{key}={value}" for key, value in score.condition.items())
-        row = (score.metric, score.arm, "" if score.seed is None else str(score.seed), condition)
-        tasks[score.task].setdefault(row, {})[score.length] = score.value
+        if score.length is None:
+            interval = "" if score.low == score.high else f"{score.low:.3f} to {score.high:.3f}"
+            figures = f"{score.value:.3f}", interval, str(score.n)
+            plain.add_row(score.task, score.metric, score.arm, condition, *figures)
+        elif score.metric != "loss_by_position" and not (
+            score.task == "geometry" and "head" in score.condition
+        ):
+            row = (
+                score.metric,
+                score.arm,
+                "" if score.seed is None else str(score.seed),
+                condition,
+            )
+            tasks[score.task].setdefault(row, {})[score.length] = score.value
+    if plain.row_count:
+        _print(plain)
+        print()
     for task, rows in tasks.items():
         lengths = sorted({length for values in rows.values() for length in values})
         table = Table(task, "arm", "seed", "", box=None, pad_edge=False)

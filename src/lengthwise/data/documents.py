@@ -51,6 +51,20 @@ class TextFiles:
         return _pieces(self.files, size)
 
 
+@dataclass(frozen=True)
+class Texts:
+    """Documents that are already in memory."""
+
+    documents: list[str]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(f"\0{text}" for text in self.documents).encode()).hexdigest()
+
+    def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
+        return (piece for text in self.documents for piece in cut([text], size))
+
+
 def cut(blocks: Iterable[str], size: int) -> Iterator[Piece]:
     """One document in pieces of at most `size` characters."""
     rest, first = "", True

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
-from lengthwise.data.documents import LONGEST_PIECE, Piece, TextFiles
+from lengthwise.data.documents import LONGEST_PIECE, Piece, TextFiles, Texts
 from lengthwise.data.hub import Dataset
 from lengthwise.data.shards import Shards, ShardWriter, cached
 from lengthwise.data.tokenizer import SMALLEST_VOCABULARY, Encoder, load_tokenizer, train_tokenizer
@@ -74,7 +74,7 @@ def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) ->
     return Corpus(tokenizer, encoder, training, Shards(folder / "validation"))
 
 
-def prepare_scored(text: TextFiles, encoder: Encoder) -> Shards:
+def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
     """Shards that also hold each token's bytes."""
 
     def build(draft: Path) -> None:

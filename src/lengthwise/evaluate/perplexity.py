@@ -3,7 +3,7 @@
 At length L each document is cut into windows of L tokens, each read from an empty state, so every
 token is scored once. Longer windows have fewer cold starts, and would score better even if context
 were useless. So the same targets, the last tokens of each longest window, are also scored under
-each length of context.
+each length of context. The longest windows also give the loss by position.
 """
 
 import math
@@ -13,31 +13,28 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
 from lengthwise.data.batches import IGNORE
 from lengthwise.data.shards import Shards
 from lengthwise.errors import UserError
-from lengthwise.evaluate.streaming import PIECE, rows_per_call
-from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
-from lengthwise.models.loss import rows_per_block
-from lengthwise.ops.precision import widen
+from lengthwise.evaluate.reader import Reader
+from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.progress import Advance, note, track
 from lengthwise.runs import intervals
 from lengthwise.runs.intervals import Estimate
 from lengthwise.runs.results import Condition, Score
 
 VALIDATION_WINDOWS = 32
+PAPER_LENGTHS = list(range(4096, 20481, 2048))
 Numbers = NDArray[np.float64]
 
 
 class TooShortError(UserError):
-    def __init__(self, longest: int, lengths: list[int]) -> None:
+    def __init__(self, longest: int, lengths: list[int], name: str) -> None:
         super().__init__(
-            f"The longest document has {longest:,} tokens, too few for the lengths {lengths}. "
-            "Use shorter lengths or longer documents."
+            f"The longest document of {name} has {longest:,} tokens, too few for the lengths "
+            f"{lengths}. Use shorter lengths or longer documents."
         )
         self.longest = longest
 
@@ -59,15 +56,20 @@ class Window(NamedTuple):
         return Window(self.end - length, self.end)
 
 
+def check(shards: Shards, lengths: list[int], name: str = "the text") -> int:
+    """The size of the longest document, which must reach one of the lengths."""
+    longest = max((document.size for document in _documents(shards)), default=0)
+    if longest < min(lengths):
+        raise TooShortError(longest, lengths, name)
+    return longest
+
+
 def score(
-    model: LengthwiseForCausalLM, shards: Shards, lengths: list[int], limit: int | None = None
+    reader: Reader, shards: Shards, lengths: list[int], limit: int | None = None
 ) -> list[Score]:
     """Scores at each length that a document reaches. `limit` samples the longest windows."""
-    documents = _documents(shards)
-    longest = max(document.size for document in documents)
+    documents, longest = _documents(shards), check(shards, lengths)
     if skipped := [length for length in lengths if length > longest]:
-        if len(skipped) == len(lengths):
-            raise TooShortError(longest, lengths)
         note(f"Leaving out the lengths {skipped}: the longest document has {longest:,} tokens.")
     lengths = sorted(set(lengths) - set(skipped))
     stride, span = lengths[-1], max(1, lengths[0] // 2)
@@ -78,8 +80,9 @@ def score(
     cuts = {length: _cut(documents, length) for length in lengths}
     contexts = {length: [window.tail(length) for window in full] for length in lengths}
     wanted = {w for groups in (cuts, contexts) for windows in groups.values() for w in windows}
+    edges = sorted({0, *lengths, *(2**n for n in range(4, stride.bit_length()))})
     with track("Scoring", sum(window.size for window in wanted)) as advance:
-        losses = _losses(model, shards, wanted, span, advance)
+        losses = _losses(reader, shards, wanted, span, edges, advance)
 
     scores = []
     for length, windows in cuts.items():
@@ -97,13 +100,17 @@ def score(
                 saved / math.log(2), _bytes(targets, shards)
             )
             scores += _rows(estimates, length, targets, {"span": span, "stride": stride})
+    for index, (first, end) in enumerate(pairwise(edges), 2):
+        estimate = intervals.mean([losses[w][index] / (end - first) for w in full])
+        parts = [Window(w.start + first, w.start + end) for w in full]
+        scores += _rows({"loss_by_position": estimate}, end, parts, {"stride": stride})
     return scores
 
 
 def validate(model: LengthwiseForCausalLM, shards: Shards, length: int) -> dict[str, float]:
     """A quick score on the same few windows each time."""
     windows = _sample(_cut(_documents(shards), length), VALIDATION_WINDOWS)
-    losses = _losses(model, shards, windows, 1, lambda amount, status: None)
+    losses = _losses(Reader(model), shards, windows, 1, [], lambda amount, status: None)
     estimates = _estimates(np.array([losses[w][0] for w in windows]), windows, shards)
     return {metric: estimate.value for metric, estimate in estimates.items()}
 
@@ -127,10 +134,7 @@ def _bytes(windows: list[Window], shards: Shards) -> Numbers:
 
 
 def _estimates(nats: Numbers, windows: list[Window], shards: Shards) -> dict[str, Estimate]:
-    value, low, high = intervals.ratio(nats, [window.size for window in windows])
-    with np.errstate(over="ignore"):
-        bounds = [None if bound is None else float(np.exp(bound)) for bound in (low, high)]
-        perplexity = Estimate(float(np.exp(value)), *bounds)
+    perplexity = intervals.ratio(nats, [window.size for window in windows]).exp()
     bits = intervals.ratio(nats / math.log(2), _bytes(windows, shards))
     return {"perplexity": perplexity, "bits_per_byte": bits}
 
@@ -145,42 +149,40 @@ def _rows(
     ]
 
 
-@torch.inference_mode()
 def _losses(
-    model: LengthwiseForCausalLM,
+    reader: Reader,
     shards: Shards,
     windows: Iterable[Window],
     span: int,
+    edges: list[int],
     advance: Advance,
 ) -> dict[Window, list[float]]:
-    """Each window's summed loss in nats, and that of its last `span` targets."""
+    """Each window's summed nats: in all, in its last `span` targets, and between the edges."""
     waiting = sorted(windows, key=lambda w: (w.size, w.start))
     losses: dict[Window, list[float]] = {}
     while waiting:
         longest = waiting[-1].size
-        # Shorter rows are padded at their end, where causality makes it harmless.
-        group = [w for w in waiting[-rows_per_call(longest) :] if 2 * w.size > longest]
+        group = [w for w in waiting[-reader.rows_per_call(longest) :] if 2 * w.size > longest]
         del waiting[-len(group) :]
-        starts, ends = np.array(group).T[..., None]
-        cache, sums = LengthwiseCache(), torch.zeros(len(group), 2, dtype=torch.float64)
-        for first in range(0, longest, PIECE):
-            positions = starts + np.arange(first, min(first + PIECE, longest))
-            real = positions < ends
-            inputs = shards.tokens[positions * real].astype(np.int64)
-            targets = np.where(real, shards.tokens[positions * real + 1].astype(np.int64), IGNORE)
-            nats = _token_losses(model, torch.from_numpy(inputs), torch.from_numpy(targets), cache)
-            sums[:, 0] += nats.sum(1)
-            sums[:, 1] += (nats * torch.from_numpy(positions >= ends - span)).sum(1)
-            advance(int(real.sum()), "")
-        losses.update(zip(group, sums.tolist(), strict=True))
+        for window, nats in zip(group, _token_losses(reader, shards, group, advance), strict=True):
+            parts = [nats, nats[: window.size][-span:], *(nats[a:b] for a, b in pairwise(edges))]
+            losses[window] = [float(part.sum()) for part in parts]
     return losses
 
 
 def _token_losses(
-    model: LengthwiseForCausalLM, inputs: Tensor, targets: Tensor, cache: LengthwiseCache
-) -> Tensor:
-    hidden = model.model(inputs.to(model.device), cache=cache).last_hidden_state.flatten(0, 1)
-    rows = rows_per_block(model.config.vocab_size, model.device)
-    blocks = zip(hidden.split(rows), targets.to(model.device).flatten().split(rows), strict=True)
-    nats = [F.cross_entropy(widen(model.lm_head(x)), y, reduction="none") for x, y in blocks]
-    return torch.cat(nats).view(inputs.shape).cpu().double()
+    reader: Reader, shards: Shards, windows: list[Window], advance: Advance
+) -> Numbers:
+    starts, ends = np.array(windows).T[..., None]
+    positions = starts + np.arange(max(window.size for window in windows))
+    real = positions < ends
+    inputs = shards.tokens[positions * real].astype(np.int64)
+    targets = np.where(real, shards.tokens[positions * real + 1].astype(np.int64), IGNORE)
+    if not reader.ours and reader.opening:
+        inputs[:, 0] = reader.opening[0]  # Such a model was never trained on a row without it.
+    nats, _ = reader.score(
+        torch.from_numpy(inputs),
+        torch.from_numpy(targets),
+        lambda columns: advance(int(real[:, columns].sum()), ""),
+    )
+    return nats.numpy()

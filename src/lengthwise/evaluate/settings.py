@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lengthwise.errors import UserError
 from lengthwise.hardware import Precision
@@ -26,7 +28,14 @@ class Changes(Settings):
         return self.model_dump(include=set(Changes.model_fields), exclude_none=True)
 
     @contextmanager
-    def applied(self, model: LengthwiseForCausalLM) -> Iterator[None]:
+    def applied(self, model: torch.nn.Module) -> Iterator[None]:
+        if not isinstance(model, LengthwiseForCausalLM):
+            if self.condition:
+                raise UserError(
+                    f"{next(iter(self.condition))} can be set only on a Lengthwise model."
+                )
+            yield
+            return
         ccq, attention = model.config.ccq_enabled, model.config.attention_enabled
         layers = {m: m.temperature for m in model.modules() if isinstance(m, Attention)}
         if not layers and (self.temperature is not None or self.attention is not None):
@@ -48,11 +57,25 @@ class Changes(Settings):
 
 
 class Options(Changes):
-    """What ``lengthwise eval --set`` takes."""
+    """What ``lengthwise generate --set`` takes."""
 
     device: str = "auto"
     precision: Precision = "auto"  # fp32 on a CPU
     backend: BackendName | None = None
+
+
+class EvalOptions(Options):
+    """What ``lengthwise eval --set`` takes."""
+
+    max_length: PositiveInt | None = None  # caps a prompt of lm-eval's with its answer
+    depths: list[Annotated[float, Field(ge=0, le=1)]] = Field(
+        [0.0, 0.25, 0.5, 0.75, 1.0], min_length=1
+    )
+
+    @field_validator("depths")
+    @classmethod
+    def _each_once(cls, depths: list[float]) -> list[float]:
+        return sorted(set(depths))
 
 
 class EvalSettings(Settings):

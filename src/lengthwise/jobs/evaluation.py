@@ -1,35 +1,33 @@
 """``lengthwise eval``."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lengthwise import hardware
-from lengthwise.data.documents import TextFiles
 from lengthwise.data.task import Task
-from lengthwise.data.text import prepare_scored
-from lengthwise.data.tokenizer import Encoder, load_tokenizer
+from lengthwise.data.tokenizer import load_tokenizer
 from lengthwise.errors import UserError, suggest
 from lengthwise.evaluate import accuracy, perplexity, probes
-from lengthwise.evaluate.settings import EvalSettings, Options
+from lengthwise.evaluate.benchmarks import AVERAGED, averages
+from lengthwise.evaluate.reader import TextReader
+from lengthwise.evaluate.settings import EvalOptions, EvalSettings
 from lengthwise.files import PathLike, path_list
 from lengthwise.jobs import scoring
 from lengthwise.jobs.reporting import report
+from lengthwise.jobs.text_tasks import TextTasks, Work
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.models.loading import locate
 from lengthwise.progress import note
 from lengthwise.recipe.loading import load
-from lengthwise.recipe.schema import Recipe
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
-from lengthwise.runs.results import Condition, Score
+from lengthwise.runs.results import Score
 from lengthwise.settings import validate
 
 Corpora = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
-# What a piece of work adds to the condition, and the work itself.
-Work = tuple[Condition, Callable[[], list[Score]]]
 
 
 def evaluate(
@@ -37,6 +35,7 @@ def evaluate(
     *,
     tasks: str | Iterable[str] = (),
     data: Corpora = (),
+    benchmarks: PathLike | None = None,
     lengths: Iterable[int] | None = None,
     limit: int | None = None,
     changes: Mapping[str, Any] | None = None,
@@ -45,16 +44,17 @@ def evaluate(
     """Score a model by length, add the scores to a folder's results, and rewrite its report.
 
     Args:
-        model: A run folder, a model folder or a Hub name.
-        tasks: "perplexity", the generated task that the run was trained on, or "probes".
-            Defaults to the kind that the model was trained on.
-        data: The text for perplexity: paths, ``NAME=PATH``, or a mapping of names to paths.
-        lengths: Defaults to the recipe's, or to 1, 2, 4 and 8 times the training length.
-        limit: Examples at each length, or for perplexity, windows of the longest length.
+        model: A run folder, a model folder or a Hub name, of ours or any transformers causal LM.
+        tasks: Those of docs/evaluation.md. Defaults to the kind that the model was trained on.
+        data: Text to score or to hide needles in: paths, ``NAME=PATH``, or a mapping of names to
+            paths. The name of a LongBench task stands for its documents.
+        benchmarks: A folder of ``<lm-eval task>/<split>.jsonl``, used instead of the Hub.
+        lengths: Each task has its default.
+        limit: Examples of each task, at each length and depth. For perplexity, longest windows.
         changes: Test-time changes, such as ``{"ccq": False}``.
         out: Defaults to the run folder, or else to ``runs/eval-<name>``.
     """
-    options = validate(Options, changes or {})
+    options = validate(EvalOptions, changes or {})
     asked = validate(EvalSettings, {"lengths": lengths and list(lengths), "limit": limit})
     source = locate(os.fspath(model))
     run = RunFolder(Path(source).resolve().parent)
@@ -63,14 +63,23 @@ def evaluate(
     net, dtype = scoring.open_model(source, options)
     machine = scoring.describe(net, dtype, options.backend)
 
-    if asked.lengths:
-        lengths = sorted(set(asked.lengths))
-    elif trained := net.config.training_length:
-        lengths = (recipe and recipe.eval_lengths) or asked.lengths_for(trained)
+    given = sorted(set(asked.lengths)) if asked.lengths else None
+    trained = machine["training_length"]
+    usual = (recipe and recipe.eval_lengths) or (trained and asked.lengths_for(trained))
+    tasks, corpora = [tasks] if isinstance(tasks, str) else list(tasks), _named(data)
+    if recipe and isinstance(recipe.data, Task):
+        if corpora or benchmarks:
+            raise UserError(
+                f"This model knows the generated task {recipe.data.task}, not text: drop "
+                f"{'--data' if corpora else '--benchmarks'}."
+            )
+        work = _generated(net, recipe.data, recipe.training_length, tasks, given or usual, limit)
     else:
-        raise UserError("This model does not record its training length. Pass --lengths.")
-    tasks = [tasks] if isinstance(tasks, str) else list(tasks)
-    work = _plan(net, source, recipe, tasks, _named(data), lengths, limit)
+        reader = TextReader(net, load_tokenizer(source))
+        scoring.check_vocabulary(net, reader.encoder.vocab_size)
+        local = None if benchmarks is None else Path(benchmarks)
+        usual = usual or perplexity.PAPER_LENGTHS
+        work = TextTasks(reader, corpora, local, given, usual, limit, options).plan(tasks)
 
     arm, seed = (recipe.label, recipe.seed) if recipe else (Path(source).name, None)
     folder = RunFolder(out or (run.path if recipe else Path("runs", f"eval-{arm}")))
@@ -86,6 +95,10 @@ def evaluate(
         for condition, score in work:
             scores += scoring.label(score(), arm, seed, {**condition, **options.condition})
             results.add(folder.results, scores)
+            # A suite's tasks may have been scored by several commands.
+            results.add(folder.results, means := averages(results.read(folder.results)))
+        tasks_run = {score.task for score in scores}
+        scores += [mean for mean in means if tasks_run & AVERAGED[mean.task].keys()]
         note(f"Report: {report(folder.path)}")
     return scores
 
@@ -104,42 +117,21 @@ def _named(data: Corpora) -> dict[str, Path]:
     return corpora
 
 
-def _plan(
+def _generated(
     model: LengthwiseForCausalLM,
-    source: str,
-    recipe: Recipe | None,
+    own: Task,
+    training_length: int,
     tasks: list[str],
-    corpora: dict[str, Path],
     lengths: list[int],
     limit: int | None,
 ) -> list[Work]:
     """Check all that was asked for, before any of it runs."""
-    own = recipe.data if recipe and isinstance(recipe.data, Task) else None
-    known = ["perplexity"] if own is None else [own.task, *["probes"] * probes.applies(own)]
+    jobs = {own.task: partial(accuracy.score, model, own, lengths, limit)}
+    if probes.applies(own):
+        jobs["probes"] = partial(probes.score, model, own, lengths, training_length, limit)
     for task in tasks:
-        if task not in known:
-            raise UserError(f"This model cannot be scored on {task!r}. {suggest(task, known)}")
-    if recipe and own:
-        if corpora:
-            raise UserError(
-                f"This model knows the generated task {own.task}, not text: drop --data."
-            )
-        for length in lengths:
-            own.check_length(length)
-        jobs = {
-            own.task: partial(accuracy.score, model, own, lengths, limit),
-            "probes": partial(probes.score, model, own, lengths, recipe.training_length, limit),
-        }
-        return [({}, jobs[task]) for task in dict.fromkeys(tasks or [own.task])]
-
-    if not corpora:
-        raise UserError("Perplexity needs text. Pass --data with a text file or a folder.")
-    encoder = Encoder(load_tokenizer(source))
-    scoring.check_vocabulary(model, encoder.vocab_size)
-    shards = {
-        name: prepare_scored(TextFiles.find([path]), encoder) for name, path in corpora.items()
-    }
-    return [
-        ({"corpus": name}, partial(perplexity.score, model, text, lengths, limit))
-        for name, text in shards.items()
-    ]
+        if task not in jobs:
+            raise UserError(f"This model cannot be scored on {task!r}. {suggest(task, jobs)}")
+    for length in lengths:
+        own.check_length(length)
+    return [({}, jobs[task]) for task in dict.fromkeys(tasks or [own.task])]

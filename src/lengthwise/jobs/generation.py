@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from lengthwise import hardware
-from lengthwise.data.tokenizer import Encoder, load_tokenizer
+from lengthwise.data.tokenizer import load_tokenizer
+from lengthwise.evaluate.reader import TextReader
 from lengthwise.evaluate.settings import Options
 from lengthwise.files import PathLike
 from lengthwise.jobs import scoring
@@ -57,8 +58,9 @@ def generate(
     net: Any
     net, dtype = scoring.open_model(source, options)
     tokenizer = load_tokenizer(source)
-    encoder = Encoder(tokenizer)
-    tokens = torch.tensor([[encoder.start, *encoder.encode([prompt])[0]]], device=net.device)
+    reader = TextReader(net, tokenizer)
+    ids = reader.opening + reader.encode(prompt) or [reader.encoder.start]
+    tokens = torch.tensor([ids], device=net.device)
 
     with options.applied(net), hardware.autocast(net.device, dtype), torch.random.fork_rng():
         torch.manual_seed(torch.seed() if seed is None else seed)

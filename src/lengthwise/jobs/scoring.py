@@ -10,10 +10,11 @@ from lengthwise.data.task import Task
 from lengthwise.data.text import Corpus
 from lengthwise.errors import UserError
 from lengthwise.evaluate import accuracy, perplexity, probes
+from lengthwise.evaluate.reader import Reader
 from lengthwise.evaluate.settings import Options
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.models.loading import load_model
+from lengthwise.models.loading import load_causal_lm
 from lengthwise.ops import backends
 from lengthwise.ops.native import builds
 from lengthwise.progress import note
@@ -26,26 +27,28 @@ def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return hardware.compute_dtype("fp32" if on_cpu else precision, device)
 
 
-def open_model(source: str, options: Options) -> tuple[LengthwiseForCausalLM, torch.dtype]:
+def open_model(source: str, options: Options) -> tuple[Any, torch.dtype]:
     """A saved model on its device and backend, and the dtype to run it in."""
     device = hardware.pick_device(options.device)
-    model = load_model(source).to(device, torch.float32)
-    model.set_backend(options.backend)
+    model = load_causal_lm(source).to(device, torch.float32)
+    if isinstance(model, LengthwiseForCausalLM):
+        model.set_backend(options.backend)
+    elif options.backend is not None:
+        raise UserError("backend can be set only on a Lengthwise model.")
     return model, scoring_dtype(options.precision, device)
 
 
-def describe(
-    model: LengthwiseForCausalLM, dtype: torch.dtype, backend: str | None
-) -> dict[str, Any]:
+def describe(model: Any, dtype: torch.dtype, backend: str | None) -> dict[str, Any]:
     """The part of run.json that says what ran, and where."""
     try:
-        backend = backends.resolve(backend, model.device, dtype)
+        ours = isinstance(model, LengthwiseForCausalLM)
+        backend = backends.resolve(backend, model.device, dtype) if ours else None
         instruction_set = builds.instruction_set() if backend == "native" else None
     except (ValueError, RuntimeError) as error:
         raise UserError(str(error)) from None
     return {
         "parameters": model.num_parameters(),
-        "training_length": model.config.training_length,
+        "training_length": model.config.training_length if ours else None,
         "device": str(model.device),
         "device_name": hardware.device_name(model.device),
         "threads": torch.get_num_threads(),
@@ -56,11 +59,11 @@ def describe(
     }
 
 
-def check_vocabulary(model: LengthwiseForCausalLM, needed: int) -> None:
-    if needed > model.config.vocab_size:
+def check_vocabulary(model: Any, needed: int) -> None:
+    if needed > (size := model.config.get_text_config().vocab_size):
         raise UserError(
             f"The data has {needed:,} kinds of token, but the model only "
-            f"{model.config.vocab_size:,}. Use the tokenizer or task that it was trained with."
+            f"{size:,}. Use the tokenizer or task that it was trained with."
         )
 
 
@@ -83,9 +86,9 @@ def score_run(model: LengthwiseForCausalLM, recipe: Recipe, data: Corpus | Task)
             if isinstance(data, Corpus):
                 condition["corpus"] = "validation"
                 try:
-                    found = perplexity.score(model, data.validation, lengths, limit)
+                    found = perplexity.score(Reader(model), data.validation, lengths, limit)
                 except perplexity.TooShortError as error:
-                    found = perplexity.score(model, data.validation, [error.longest], limit)
+                    found = perplexity.score(Reader(model), data.validation, [error.longest], limit)
                     note(f"The validation text is short: scored at {error.longest} tokens.")
             else:
                 found = accuracy.score(model, data, lengths, limit)

@@ -1,8 +1,11 @@
 """Opens a saved model, with errors that a user can act on."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from lengthwise.errors import UserError, first_line
@@ -25,21 +28,30 @@ def locate(model: str | Path) -> str:
 
 
 def load_model(source: str) -> LengthwiseForCausalLM:
+    model: LengthwiseForCausalLM = load_causal_lm(source, only_ours=True)
+    return model
+
+
+def load_causal_lm(source: str, only_ours: bool = False) -> Any:
+    """A model of ours or FLA's, or any causal LM of transformers. No code is taken from the Hub."""
     logging.disable_progress_bar()
     try:
         kind = LengthwiseConfig.get_config_dict(source)[0].get("model_type")
         if kind in list(fla.OPTIONS):
             return LengthwiseForCausalLM.from_fla(source)
-        if kind != LengthwiseConfig.model_type:
+        ours = kind == LengthwiseConfig.model_type
+        if only_ours and not ours:
             raise UserError(f"{source} is a {kind!r} model, not one of Lengthwise or FLA.")
-        model: LengthwiseForCausalLM
-        info: dict[str, set[str]]
-        model, info = LengthwiseForCausalLM.from_pretrained(source, output_loading_info=True)  # type: ignore[misc]
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
     except UserError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         what = "the model in" if Path(source).exists() else "a folder or a Hub model named"
         raise UserError(f"Cannot open {what} {source}: {first_line(error)}") from None
-    if odd := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
+    model, info = loaded
+    # Published checkpoints often hold parts that the language model does not use.
+    if odd := sorted({*info["missing_keys"], *(info["unexpected_keys"] if ours else ())}):
         raise UserError(f"The weights in {source} do not fit its config, for example {odd[0]}.")
     return model

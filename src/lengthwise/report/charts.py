@@ -9,12 +9,14 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import NullLocator, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 
 from lengthwise.report.gather import Panel, Run, is_share
+from lengthwise.report.grids import HeatMap
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
@@ -47,7 +49,7 @@ def looks(arms: list[str]) -> Look:
 
 
 def score_chart(panel: Panel, look: Look) -> str:
-    lengths, svg = panel.lengths, io.StringIO()
+    svg = io.StringIO()
     with chart(svg, len(panel.lines) + 1) as (axes, legend):
         for line in panel.lines.values():
             variants = [other for arm, other in panel.lines if arm == line.arm]
@@ -60,23 +62,59 @@ def score_chart(panel: Panel, look: Look) -> str:
             else:
                 at, dots = np.transpose([(x, score.value) for x in xs for score in line.scores[x]])
                 axes.scatter(at, dots, s=9, color=style["color"], alpha=0.45, linewidths=0)
-        axes.set_xscale("log")
-        left = min([lengths[0], *panel.training_lengths]) / 1.2
-        axes.set_xlim(left, lengths[-1] * 1.15)
-        if panel.training_lengths:
-            shared = min(panel.training_lengths)
-            axes.axvspan(left, shared, color=SHADE, zorder=0)
-            same = len(panel.training_lengths) == 1
-            legend.append(
-                Patch(color=SHADE, label=f"training range{'' if same else ' of every run'}")
-            )
-        ticks = _spaced(lengths)
-        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-        axes.xaxis.set_minor_locator(NullLocator())
+        if panel.axis == "Layer":
+            axes.set_xlabel("Layer")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        else:
+            _length_axis(axes, legend, panel)
         axes.yaxis.set_major_formatter(ScalarFormatter(useOffset=False))
-        axes.set(xlabel=f"Length ({panel.unit})", ylabel=panel.title)
+        axes.set_ylabel(panel.title)
         if is_share(panel.metric):
             axes.set_ylim(-0.02, 1.04)
+    return svg.getvalue()
+
+
+def _length_axis(axes: Axes, legend: list[Any], panel: Panel) -> None:
+    lengths = panel.lengths
+    axes.set_xscale("log")
+    left = min([lengths[0], *panel.training_lengths]) / 1.2
+    axes.set_xlim(left, lengths[-1] * 1.15)
+    if panel.training_lengths:
+        shared = min(panel.training_lengths)
+        axes.axvspan(left, shared, color=SHADE, zorder=0)
+        same = len(panel.training_lengths) == 1
+        legend.append(Patch(color=SHADE, label=f"training range{'' if same else ' of every run'}"))
+    ticks = _spaced(lengths)
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(f"{panel.axis} ({panel.unit})")
+
+
+def heat_map(grid: HeatMap) -> str:
+    columns, rows = (sorted({cell[axis] for cell in grid.cells}) for axis in (0, 1))
+    values = np.full((len(rows), len(columns)), np.nan)
+    for (x, y), scores in grid.cells.items():
+        values[rows.index(y), columns.index(x)] = np.mean([score.value for score in scores])
+    size = float(np.abs(values[np.isfinite(values)]).max(initial=1e-9))
+    signed = grid.metric.endswith(("gap", "change"))
+    colours = matplotlib.colormaps["RdBu_r" if signed else "viridis"]
+    scale = Normalize(-size if signed else 0, 1 if is_share(grid.metric) else size)
+    svg = io.StringIO()
+    with chart(svg, 0, (5.4, min(5, 1.3 + 0.3 * len(rows)))) as (axes, _):
+        edges = (np.arange(count + 1) - 0.5 for count in values.shape[::-1])
+        axes.figure.colorbar(axes.pcolormesh(*edges, values, cmap=colours, norm=scale), ax=axes)
+        for (y, x), value in np.ndenumerate(values):
+            if len(columns) <= 10 and len(rows) <= 12 and np.isfinite(value):
+                dark = np.dot(colours(scale(value))[:3], (0.3, 0.6, 0.1)) < 0.5
+                ink, digits = "white" if dark else "black", 2 if scale.vmax > 0.1 else 3  # type: ignore[operator]
+                axes.text(x, y, f"{value:.{digits}f}", ha="center", va="center", color=ink, size=8)
+        every = -(-len(columns) // 10)
+        axes.set_xticks(range(0, len(columns), every), [f"{x:,.0f}" for x in columns[::every]])
+        axes.set_yticks(
+            range(len(rows)), [f"{y:.0%}" if grid.down == "Depth" else f"{y:.0f}" for y in rows]
+        )
+        axes.set(xlabel=grid.across, ylabel=grid.down, ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(False)
     return svg.getvalue()
 
 
@@ -122,9 +160,9 @@ def chart(
         figure = Figure(figsize=(size[0], size[1] + 0.2 * -(-entries // 2)), layout="constrained")
         legend: list[Any] = []
         yield figure.subplots(), legend
-        labels = [entry.get_label() for entry in legend]
-        columns = 2 if max(map(len, labels)) < 38 else 1
-        figure.legend(legend, labels, loc="outside lower center", ncols=columns)
+        if labels := [entry.get_label() for entry in legend]:
+            columns = 2 if max(map(len, labels)) < 38 else 1
+            figure.legend(legend, labels, loc="outside lower center", ncols=columns)
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
 
 

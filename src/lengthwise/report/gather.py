@@ -1,6 +1,7 @@
 """Reads folders into runs, and sorts their scores into the panels of a page."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from lengthwise.errors import UserError
 from lengthwise.runs import intervals, metrics, results
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.intervals import Estimate
-from lengthwise.runs.results import Score
+from lengthwise.runs.results import Condition, Score
 
 # Scores that differ in these measure different things. Other conditions are lines of one panel.
-PANEL_CONDITIONS = ("corpus", "span", "stride")
+PANEL_CONDITIONS = ("corpus", "span", "stride", "length")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Panel:
     task: str
     metric: str
     setting: str
+    axis: str
     unit: str
     training_lengths: set[int] = field(default_factory=set)
     lines: dict[tuple[str, str], Line] = field(default_factory=dict)
@@ -77,7 +79,9 @@ class Panel:
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith(("accuracy", "weight"))
+    return metric.endswith(
+        ("accuracy", "weight", "acc", "acc_norm", "_score", "average", "alignment")
+    )
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
@@ -114,21 +118,34 @@ def arm_names(runs: list[Run]) -> dict[Path, str]:
     return {run.folder.path: suffixes.get(run.folder.path, "") for run in runs}
 
 
-def panels(runs: list[Run]) -> list[Panel]:
-    found: dict[tuple[str, str, str], Panel] = {}
+def named_scores(runs: list[Run]) -> Iterator[tuple[str, Run, Score]]:
     suffixes = arm_names(runs)
-    for run in runs:
-        for score in run.scores:
-            words = {key: _describe(key, value) for key, value in score.condition.items()}
-            setting = ", ".join(words.pop(key) for key in PANEL_CONDITIONS if key in words)
-            key = (score.task, score.metric, setting)
-            panel = found.setdefault(key, Panel(*key, str(run.info.get("unit", "tokens"))))
-            if isinstance(trained := run.info.get("training_length"), int):
-                panel.training_lengths.add(trained)
-            name = (score.arm + suffixes[run.folder.path], ", ".join(words.values()))
-            panel.lines.setdefault(name, Line(*name)).scores[score.length].append(score)
+    return ((s.arm + suffixes[run.folder.path], run, s) for run in runs for s in run.scores)
+
+
+def panels(runs: list[Run]) -> list[Panel]:
+    """The curves. Scores of one depth or head, and those of no length, are for `grids`."""
+    found: dict[tuple[str, str, str, str], Panel] = {}
+    for arm, run, score in named_scores(runs):
+        condition, by_layer = dict(score.condition), score.task == "geometry"
+        if score.length is None or "depth" in condition or (by_layer and "head" in condition):
+            continue
+        axis, place = "Position" if score.metric == "loss_by_position" else "Length", score.length
+        if by_layer:
+            axis, place, condition["length"] = "Layer", int(condition.pop("layer", 0)), score.length
+        words = describe(condition)
+        setting = ", ".join(words.pop(key) for key in PANEL_CONDITIONS if key in words)
+        key = (score.task, score.metric, setting, axis)
+        panel = found.setdefault(key, Panel(*key, str(run.info.get("unit", "tokens"))))
+        if isinstance(trained := run.info.get("training_length"), int):
+            panel.training_lengths.add(trained)
+        name = (arm, ", ".join(words.values()))
+        panel.lines.setdefault(name, Line(*name)).scores[place].append(score)
     return list(found.values())
 
 
-def _describe(key: str, value: object) -> str:
-    return f"{key} {('on' if value else 'off') if isinstance(value, bool) else value}"
+def describe(condition: Condition) -> dict[str, str]:
+    return {
+        key: f"{key} {('on' if value else 'off') if isinstance(value, bool) else value}"
+        for key, value in condition.items()
+    }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from lengthwise.report import charts
+from lengthwise.report import charts, grids
 from lengthwise.report.gather import Run, arm_names, panels, read_runs
 
 EXPLANATIONS = {
@@ -22,6 +22,13 @@ EXPLANATIONS = {
     "running_sum_accuracy": "A linear read-out of the sum so far, fitted at the training length.",
     "attention_weight": "The weight that the best head gives to the right value.",
     "attention_margin": "That head's score for the right value, less its best for another token.",
+    "loss_by_position": "Nats a token in the longest windows, since the point before.",
+    "accuracy": "The share of answers that hold the hidden value.",
+    "alignment": "The share of a centred key that lies in the covariance's top 16 eigenvectors.",
+    "alignment_gap": "The needle's alignment less the distractors'. CCQ expects it below zero.",
+    "strength": "CCQ's λ, averaged over the prompt.",
+    "margin": "The last unit query's score for the needle's value, less that for a distractor.",
+    "margin_change": "What CCQ adds to that margin. Above zero, it helps.",
 }
 
 
@@ -34,13 +41,16 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
     arms = [name for name, _ in named] + [arm for panel in found for arm, _ in panel.lines]
     look = charts.looks(list(dict.fromkeys(arms)))
 
-    sections, figures = defaultdict(list), {}
+    sections, maps, figures = defaultdict(list), defaultdict(list), {}
     for panel in found:
         chart = charts.score_chart(panel, look)
         sections[panel.task].append((panel, chart))
-        figures["-".join(re.findall(r"\w+", f"{panel.task} {panel.metric} {panel.setting}"))] = (
-            chart
-        )
+        figures[_file_name(panel.task, panel.metric, panel.setting)] = chart
+    for grid in grids.heat_maps(runs):
+        chart = charts.heat_map(grid)
+        sections.setdefault(grid.task, [])
+        maps[grid.task].append((grid, chart))
+        figures[_file_name(grid.task, grid.title.lower(), grid.setting)] = chart
     # Losses on different tasks do not belong on one axis.
     by_task: dict[str, list[tuple[str, Run]]] = defaultdict(list)
     for name, run in named:
@@ -60,10 +70,16 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
         title=", ".join(path.resolve().name for path in paths),
         runs=named,
         sections=sections,
+        maps=maps,
+        tables=grids.tables(runs),
         curves=curves,
         explanations=EXPLANATIONS,
     )
     return page, figures
+
+
+def _file_name(*parts: str) -> str:
+    return "-".join(re.findall(r"\w+", " ".join(parts)))
 
 
 def _image(svg: str) -> str:

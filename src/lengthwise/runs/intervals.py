@@ -15,8 +15,13 @@ class Estimate(NamedTuple):
     low: float | None
     high: float | None
 
+    def exp(self) -> "Estimate":
+        with np.errstate(over="ignore"):
+            low, high = (None if end is None else float(np.exp(end)) for end in self[1:])
+            return Estimate(float(np.exp(self.value)), low, high)
 
-def proportion(hits: int, trials: int) -> Estimate:
+
+def proportion(hits: float, trials: int) -> Estimate:
     """Wilson's interval, which stays honest at 0 and at 1."""
     z, share = float(ndtri(UPPER_QUANTILE)), hits / trials
     centre = (hits + z * z / 2) / (trials + z * z)
@@ -39,3 +44,15 @@ def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
 def mean(values: ArrayLike) -> Estimate:
     """Student's interval."""
     return ratio(values, np.ones_like(values))
+
+
+def mean_share(values: ArrayLike) -> Estimate:
+    """For values from 0 to 1. Wilson's interval is for the most spread that they could have.
+
+    So it serves where they are all 0 or 1, and where too few differ to show their spread.
+    """
+    shares = np.asarray(values, np.float64)
+    if np.isin(shares, (0, 1)).all() or np.ptp(shares) == 0:
+        return proportion(float(shares.sum()), len(shares))
+    value, low, high = mean(shares)
+    return Estimate(value, max(0.0, low or 0.0), min(1.0, high or 1.0))

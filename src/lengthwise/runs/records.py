@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from pydantic import ConfigDict
 
 from lengthwise.errors import UserError, check_version
-from lengthwise.files import parse_object, write_text
+from lengthwise.files import read_json_lines, write_text
 from lengthwise.settings import Settings, validate
 
 
@@ -27,15 +27,12 @@ class Record(Settings):
     @classmethod
     def read(cls, path: Path) -> list[Self]:
         records = []
-        for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else [], 1):
-            if line.strip():
-                where = f"{path}, line {number},"
-                row = parse_object(line, where)
-                check_version(row.get("version"), cls.newest_version, where)
-                try:
-                    records.append(validate(cls, row))
-                except UserError as error:
-                    raise UserError(f"{where} is not a {cls.__name__.lower()}. {error}") from None
+        for where, row in read_json_lines(path) if path.is_file() else ():
+            check_version(row.get("version"), cls.newest_version, where)
+            try:
+                records.append(validate(cls, row))
+            except UserError as error:
+                raise UserError(f"{where} is not a {cls.__name__.lower()}. {error}") from None
         return records
 
     @classmethod

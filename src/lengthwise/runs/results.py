@@ -16,7 +16,7 @@ class Score(Record):
     seed: int | None = None
     task: str
     metric: str
-    length: PositiveInt
+    length: PositiveInt | None = None  # None for a task whose examples have their own lengths
     condition: Condition = {}
     value: float
     low: float | None = None

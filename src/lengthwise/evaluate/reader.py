@@ -1,0 +1,152 @@
+"""One way to score and to continue tokens, for our models and for any causal LM of transformers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.data.batches import IGNORE
+from lengthwise.data.tokenizer import Encoder
+from lengthwise.errors import UserError
+from lengthwise.evaluate.streaming import PIECE, TOKENS_PER_CALL, feed, rows_per_call
+from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
+from lengthwise.models.inputs import CACHE_NAME
+from lengthwise.models.loss import rows_per_block
+from lengthwise.ops.precision import widen
+
+
+class Reader:
+    """Our models read a piece at a time. Others read rows whole: not every cache can resume."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.ours = isinstance(model, LengthwiseForCausalLM)
+        self.opening: list[int] = []  # the tokens that a prompt begins with
+
+    @cached_property
+    def longest(self) -> int | None:
+        """The size of the model's table of positions. Without one, it can read any length."""
+        stated = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if self.ours or not isinstance(stated, int):
+            return None
+        words = self.model.get_input_embeddings().weight
+        tables = [m.weight for m in self.model.modules() if isinstance(m, nn.Embedding)]
+        tables += [buffer for buffer in self.model.buffers() if buffer.ndim == 2]
+        # Some tables keep a row or two for padding.
+        fits = any(table is not words and 0 <= len(table) - stated <= 2 for table in tables)
+        return stated if fits else None
+
+    def check_length(self, tokens: int) -> None:
+        if self.longest is not None and tokens > self.longest:
+            raise UserError(
+                f"This model has {self.longest:,} positions, and would have to read {tokens:,} "
+                "tokens. Use shorter --lengths."
+            )
+
+    def rows_per_call(self, length: int) -> int:
+        return rows_per_call(length) if self.ours else max(1, TOKENS_PER_CALL // length)
+
+    @torch.inference_mode()
+    def score(
+        self, inputs: Tensor, targets: Tensor, advance: Callable[[slice], object] = id
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's nats, and whether it is the likeliest token. All are [B, T].
+
+        An ignored target costs nothing and counts as likeliest. Rows may be padded at their end,
+        where causality makes it harmless.
+        """
+        nats = torch.zeros(inputs.shape, dtype=torch.float64)
+        likeliest = torch.ones(inputs.shape, dtype=torch.bool)
+        head = self.model.get_output_embeddings() if self._head_is_last else nn.Identity()
+        block = rows_per_block(self.model.config.get_text_config().vocab_size, self.model.device)
+        for columns, features in self._features(inputs.to(self.model.device)):
+            for places in (targets[:, columns] != IGNORE).nonzero().split(block):
+                at = tuple(places.T)
+                logits = widen(head(features[at]))
+                wanted = targets[:, columns][at].to(logits.device)
+                nats[:, columns][at] = (
+                    F.cross_entropy(logits, wanted, reduction="none").cpu().double()
+                )
+                likeliest[:, columns][at] = (logits.argmax(-1) == wanted).cpu()
+            advance(columns)
+        return nats, likeliest
+
+    @torch.inference_mode()
+    def continue_greedily(
+        self, prompt: list[int], most: int, finished: Callable[[list[int]], bool]
+    ) -> list[int]:
+        """Up to `most` new tokens, until the model ends or `finished` accepts those so far."""
+        tokens, options = torch.tensor([prompt], device=self.model.device), {}
+        if self.ours and len(prompt) > 1:
+            options[CACHE_NAME] = cache = LengthwiseCache()
+            feed(self.model, tokens[:, :-1], cache)
+
+        def stop(so_far: Tensor, scores: object, **_: object) -> Tensor:
+            return so_far.new_tensor([finished(so_far[0, len(prompt) :].tolist())]).bool()
+
+        output = self.model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=most,
+            do_sample=False,
+            num_beams=1,
+            use_cache=True,
+            pad_token_id=0,  # One row is never padded, but transformers warns without it.
+            stopping_criteria=[stop],
+            **options,
+        )
+        return list(output[0, len(prompt) :].tolist())
+
+    @cached_property
+    def _head_is_last(self) -> bool:
+        """Whether the logits can be made a block at a time. Some models cap or scale them."""
+        if self.ours:
+            return True
+        head, base = self.model.get_output_embeddings(), self.model.base_model
+        if head is None or base is self.model:
+            return False
+        tokens = torch.arange(4, device=self.model.device)[None]
+        hidden = base(tokens, use_cache=False)[0]
+        if hidden.shape[-1] != head.weight.shape[-1]:
+            return False
+        return bool((head(hidden) == self.model(tokens, use_cache=False).logits).all())
+
+    def _features(self, inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """What the head reads, or else the logits, for one range of columns after another."""
+        if not self.ours:
+            part = self.model.base_model if self._head_is_last else self.model
+            yield slice(None), part(inputs, use_cache=False)[0]
+            return
+        cache = LengthwiseCache()
+        for first in range(0, inputs.shape[1], PIECE):
+            columns = slice(first, first + PIECE)
+            yield columns, self.model.model(inputs[:, columns], cache=cache).last_hidden_state
+
+
+class TextReader(Reader):
+    """A model with its tokenizer."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model)
+        self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
+        # Ours were trained with a start token. Another model has one if its tokenizer adds it.
+        starts = self.ours or tokenizer.encode("a")[0] == self.encoder.start
+        self.opening = [self.encoder.start] if starts else []
+
+    def encode(self, text: str) -> list[int]:
+        return self.encoder.encode([text])[0]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def answer(self, prompt: list[int], most: int, stops: Sequence[str] = ()) -> str:
+        """The greedy continuation, through the token that completes one of `stops`."""
+
+        def finished(tokens: list[int]) -> bool:
+            ended = tokens[-1] == self.tokenizer.eos_token_id
+            return ended or (bool(stops) and any(stop in self.decode(tokens) for stop in stops))
+
+        return self.decode(self.continue_greedily(prompt, most, finished))

@@ -1,0 +1,66 @@
+import re
+
+import pytest
+
+from lengthwise import UserError, jobs
+from lengthwise.data.documents import TextFiles
+from lengthwise.data.text import prepare_scored
+from lengthwise.evaluate import needles
+from lengthwise.evaluate.haystack import Haystack
+from tests import zoo
+
+
+@pytest.fixture(params=["filler", "text"])
+def haystack(request, reader, corpus):
+    text = prepare_scored(TextFiles.find([corpus]), reader.encoder)
+    return Haystack(reader, text if request.param == "text" else None)
+
+
+@pytest.mark.parametrize("length", [1000, 100_000])
+@pytest.mark.parametrize("depth", [0, 0.3, 1])
+def test_a_prompt_is_as_long_as_its_label_with_the_needle_at_its_depth(haystack, length, depth):
+    prompt, reader = haystack.prompt("UUID", length, depth, 0), haystack.reader
+    tokens, text, needle = prompt.tokens, prompt.text, prompt.needle
+    assert len(tokens) == length
+    assert [at for at, token in enumerate(tokens) if token in (0, 1)] == [0]
+    assert (needle.start - text.start) / (len(text) - len(needle)) == pytest.approx(depth, abs=0.05)
+    assert reader.decode(tokens[prompt.answer.start : prompt.answer.stop]) == f" {prompt.value}"
+    assert reader.decode(tokens).count(prompt.value) == 1
+    assert depth != 0.3 or reader.decode(tokens[: needle.start]).endswith(".")
+    assert prompt.value == haystack.prompt("UUID", 600, depth, 0).value
+    assert prompt.value != haystack.prompt("UUID", 600, depth, 1).value
+
+
+def test_a_model_trained_at_256_reads_all_of_4096_tokens(reader):
+    prompt, seen = Haystack(reader).prompt("number", 4096, 0.0, 0), []
+    embeddings = reader.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0][0].tolist()))
+    needles.score(Haystack(reader), "niah_single_1", [4096], [0.0], 1)
+    assert seen[:4096] == prompt.tokens
+
+
+def test_a_reader_of_the_last_500_characters_finds_only_late_needles(haystack, monkeypatch):
+    def answer(prompt, *_):
+        return "".join(re.findall(r"\d{7}", haystack.reader.decode(prompt)[-500:]))
+
+    monkeypatch.setattr(haystack.reader, "answer", answer)
+    scores = needles.score(haystack, "niah_single_2", [2000], [0, 0.5, 1], 4)
+    found = [(score.condition.get("depth"), score.value, score.n) for score in scores]
+    assert found == [(None, 1 / 3, 12), (0, 0, 4), (0.5, 0, 4), (1, 1, 4)]
+
+
+def test_a_model_of_transformers_is_scored_or_refused_whole(tokenizer, corpus, tmp_path):
+    for part in (tokenizer, zoo.foreign("gpt2", 300, max_position_embeddings=512)):
+        part.save_pretrained(tmp_path / "gpt")
+    options = {"data": corpus, "limit": 1, "out": tmp_path / "out"}
+    tasks = ["niah", "geometry", "perplexity"]
+    scores = jobs.evaluate(tmp_path / "gpt", tasks=tasks, lengths=[400], **options)
+    assert {score.task for score in scores} == {*needles.TASKS, *tasks[1:]}
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert page.count("Accuracy by length and depth") == 3
+    assert "Alignment gap by layer and head" in page
+    for task in tasks:
+        with pytest.raises(UserError, match="512 positions"):
+            jobs.evaluate(tmp_path / "gpt", tasks=task, lengths=[400, 600], **options)
+    with pytest.raises(UserError, match="only on a Lengthwise model"):
+        jobs.evaluate(tmp_path / "gpt", lengths=[64], changes={"ccq": False}, **options)
