@@ -87,7 +87,8 @@ template <int Vectors, class Left, class Base>
   // Where that does not divide the rows, the last tiles each give one up.
   const Index tall_rows = n.rows - (kTall - n.rows % kTall) % kTall * (kTall - 1);
   PrefetchQueue& queue = PrefetchQueue::own();
-  const int pieces = n.depth >= 128 ? 6 : n.depth > 16 ? 3 : 2;
+  // AVX-512's tiles are larger and fewer, so the shallow ones each have to fetch more.
+  const int pieces = n.depth >= 128 ? 6 : (n.depth > 16 ? 3 : 2) * (kLanes == 16 ? 2 : 1);
   for (; column + Vectors * kLanes <= n.columns; column += Vectors * kLanes) {
     Index row = 0;
     for (; row < tall_rows; row += kTall) {

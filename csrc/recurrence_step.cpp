@@ -83,13 +83,14 @@ class Worker {
 #pragma GCC unroll 4
       for (Index at = c; at < c + kLine; at += kLanes) {
         const Vec written = load(u + at);
-        Vec total{};
+        // Rows are often 4 KB apart, and then a load would wait for the store to an earlier row.
+        Vec s[Rows], total = load(out + at);
+        for (int i = 0; i < Rows; ++i) s[i] = load(state[r + i] + at);
         for (int i = 0; i < Rows; ++i) {
-          Vec s = load(state[r + i] + at);
-          if (Update) store(state[r + i] + at, s = decay[i] * s + k[i] * written);
-          total += weights[i] * s;
+          if (Update) store(state[r + i] + at, s[i] = decay[i] * s[i] + k[i] * written);
+          total += weights[i] * s[i];
         }
-        store(out + at, load(out + at) + total);
+        store(out + at, total);
       }
     }
     for (; c < V; ++c) {

@@ -89,7 +89,7 @@ def test_results_that_differ_are_not_timed(monkeypatch):
 
 def test_without_onnxruntime_the_rest_runs(monkeypatch, capsys):
     monkeypatch.setattr(onnx_runtime, "installed", lambda: False)
-    assert [c.rival for c in jobs.bench(suites="sizes", rounds=1)] == ["transformers"]
+    assert [c.rival for c in jobs.bench(suites="sizes", rounds=1)] == ["transformers", "FMA limit"]
     assert "pip install" in capsys.readouterr().err
 
 

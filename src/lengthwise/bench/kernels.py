@@ -41,7 +41,9 @@ def other_sizes(rounds: int) -> Iterator[Comparison]:
     for shape in OTHER_SIZES:
         problem = Problem(shape)
         yield from _beside_onnxruntime(Contest(FORWARD, str(shape), rounds), problem, 2)
-        yield _beside_transformers(Contest(BOTH_WAYS, str(shape), rounds), problem, 7)
+        both = Contest(BOTH_WAYS, str(shape), rounds)
+        yield _beside_transformers(both, problem, 7)
+        yield from _beside_the_limit(both, problem, True, None)
 
 
 def _beside_onnxruntime(contest: Contest, problem: Problem, target: float) -> Iterator[Comparison]:
