@@ -30,6 +30,15 @@ class Batch:
             for part in parts
         ]
 
+    def share(self, rank: int, ranks: int) -> "Batch":
+        """One of several equal parts. Rows with no targets fill up the last ones."""
+        total = len(self.inputs)
+        size = -(-total // ranks)
+        rows = torch.arange(rank * size, (rank + 1) * size)
+        own = {name: x[rows % total] for name, x in vars(self).items() if x is not None}
+        own["targets"][rows >= total] = IGNORE
+        return replace(self, **own)
+
     def arguments(self, device: torch.device) -> dict[str, Tensor]:
         """The model's keywords. Rows that hold several documents are packed into one."""
         arguments = {"input_ids": self.inputs, "targets": self.targets}

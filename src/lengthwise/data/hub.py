@@ -1,13 +1,17 @@
 """A data set of the `datasets` library as a stream of pieces. A row is a document."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 
 from lengthwise.data.documents import LONGEST_PIECE, Piece, cut
 from lengthwise.errors import UserError, first_line, suggest
 from lengthwise.settings import Settings
+
+MOST_PARTS = 1024
 
 
 class Dataset(Settings):
@@ -16,7 +20,7 @@ class Dataset(Settings):
     revision: str | None = None
     split: str = "train"
     column: str = "text"
-    max_tokens: PositiveInt | None = None  # reading stops soon after this many
+    max_tokens: PositiveInt | None = None  # reading ends with the file that reaches this many
 
     @property
     def fingerprint(self) -> str:
@@ -25,7 +29,8 @@ class Dataset(Settings):
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return f"{self.model_dump_json()} {stamps}"
 
-    def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
+    def parts(self) -> list["Part"]:
+        """Its files in order, or runs of them if there are many."""
         try:
             import datasets
         except ImportError:
@@ -42,12 +47,25 @@ class Dataset(Settings):
                 f"Cannot open the data set {self.name}: {first_line(error)} "
                 "To train on your own text instead, pass --data."
             ) from None
-        for number, row in enumerate(rows):
-            if self.column not in row:
+        count = min(rows.num_shards, MOST_PARTS)
+        return [Part(self, i, rows.shard(count, i, contiguous=True)) for i in range(count)]
+
+
+@dataclass(frozen=True)
+class Part:
+    dataset: Dataset
+    index: int
+    rows: Any
+
+    def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
+        name, column = self.dataset.name, self.dataset.column
+        for number, row in enumerate(self.rows, 1):
+            if column not in row:
                 raise UserError(
-                    f"data.dataset.column: {self.name} has no column {self.column!r}. "
-                    + suggest(self.column, row)
+                    f"data.dataset.column: {name} has no column {column!r}. {suggest(column, row)}"
                 )
-            if not isinstance(text := row[self.column], str):
-                raise UserError(f"Row {number} of {self.name} has no text in {self.column!r}.")
+            if not isinstance(text := row[column], str):
+                raise UserError(
+                    f"Row {number} of part {self.index + 1} of {name} has no text in {column!r}."
+                )
             yield from cut([text], size)

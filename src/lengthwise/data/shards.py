@@ -8,6 +8,7 @@ shards.json   the format version and the counts
 
 import hashlib
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from lengthwise.errors import UserError, check_version
 from lengthwise.files import new_folder, read_json, remove_drafts, write_json
 
 FORMAT_VERSION = 1
+UNFINISHED = "parts"  # Beside its draft, a build may keep here what the next attempt can use.
 
 
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
@@ -37,6 +39,7 @@ def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
                 remove_drafts(entry)
                 with new_folder(folder) as draft:
                     build(draft)
+                shutil.rmtree(entry / UNFINISHED, ignore_errors=True)
     return folder
 
 
@@ -71,16 +74,31 @@ class ShardWriter:
         self.tokens = self.documents = 0
         self._waiting: list[Piece] = []
         self._waiting_characters = 0
+        self._open = False  # whether the last document still lacks its end
 
     def add(self, piece: Piece) -> None:
+        self._open = True
         self._waiting.append(piece)
         self._waiting_characters += len(piece.text)
         if self._waiting_characters >= 8 * LONGEST_PIECE:
             self._flush()
 
+    def add_shards(self, shards: Shards) -> None:
+        """Append documents that are already tokenised. Not to be mixed with `add`."""
+        self._append("offsets", shards.offsets[:-1] + self.tokens, "<i8")
+        for name in ["tokens", *["bytes"] * self.scored] if len(shards.tokens) else []:
+            file = f"{name}.bin"
+            with (
+                (shards.folder / file).open("rb") as part,
+                (self.folder / file).open("ab") as whole,
+            ):
+                shutil.copyfileobj(part, whole)
+        self.tokens += len(shards.tokens)
+        self.documents += len(shards.offsets) - 1
+
     def finish(self) -> None:
         self._flush()
-        if self.documents:
+        if self._open:
             self._write([self.encoder.end], [0])
         self._append("offsets", [self.tokens], "<i8")
         counts = {"tokens": self.tokens, "documents": self.documents}

@@ -1,23 +1,25 @@
 """From a recipe's text to a tokenizer, training windows and a validation part."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
-from lengthwise.data.documents import LONGEST_PIECE, Piece, TextFiles, Texts
+from lengthwise.data import tokenising
+from lengthwise.data.documents import TextFiles, Texts
 from lengthwise.data.hub import Dataset
 from lengthwise.data.shards import Shards, ShardWriter, cached
 from lengthwise.data.tokenizer import SMALLEST_VOCABULARY, Encoder, load_tokenizer, train_tokenizer
 from lengthwise.data.windows import Windows
 from lengthwise.errors import UserError
-from lengthwise.progress import note, track
+from lengthwise.progress import note
 from lengthwise.settings import Paths, Settings
 
-MOST_HELD_OUT = 8_000_000  # characters
 TOKENIZER_SAMPLE = 200_000_000  # characters
 
 
@@ -65,9 +67,8 @@ def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) ->
     if tokenizer is None:
         tokenizer = load_tokenizer(data.tokenizer or _trained_tokenizer(text, share, key, data))
     encoder = Encoder(tokenizer)
-    folder = cached(
-        "shards", (key, encoder.fingerprint), lambda draft: _write(draft, text, share, encoder)
-    )
+    build = partial(tokenising.write, text=text, share=share, encoder=encoder)
+    folder = cached("shards", (key, encoder.fingerprint), build)
     training = Windows(Shards(folder / "train"), folder.parent.name)
     if validation_files:
         return Corpus(tokenizer, encoder, training, prepare_scored(validation_files, encoder))
@@ -86,25 +87,11 @@ def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
     return Shards(cached("shards", ("scored", text.fingerprint, encoder.fingerprint), build))
 
 
-def _split(text: TextFiles | Dataset, share: float) -> Iterator[tuple[Piece, bool]]:
-    """Each piece, and whether it is held out: those are spread evenly through the text."""
-    size = LONGEST_PIECE
-    if share and isinstance(text, TextFiles):
-        size = max(16, min(size, int(text.characters * share / 4)))
-    seen, held, was_held = 0, 0, False
-    for piece in text.pieces(size):
-        seen += len(piece.text)
-        hold = held + len(piece.text) <= min(share * seen, MOST_HELD_OUT)
-        held += hold * len(piece.text)
-        # What follows a gap must not pass for the continuation of what came before it.
-        yield Piece(piece.text, piece.first or hold != was_held), hold
-        was_held = hold
-
-
 def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: TextData) -> str:
     def sample() -> Iterable[str]:
         characters = 0
-        for piece, hold in _split(text, share):
+        parts = [text] if isinstance(text, TextFiles) else text.parts()
+        for piece, hold in chain.from_iterable(tokenising.split(part, share) for part in parts):
             if not hold:
                 yield piece.text
                 characters += len(piece.text)
@@ -116,24 +103,3 @@ def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: 
         train_tokenizer(sample(), data.vocab_size).save_pretrained(draft)
 
     return str(cached("tokenizer", (key, data.vocab_size), build))
-
-
-def _write(folder: Path, text: TextFiles | Dataset, share: float, encoder: Encoder) -> None:
-    training = ShardWriter(folder / "train", encoder, scored=False)
-    validation = ShardWriter(folder / "validation", encoder, scored=True)
-    files = isinstance(text, TextFiles)
-    total = text.characters if isinstance(text, TextFiles) else text.max_tokens
-    with track("Tokenising", total) as advance:
-        for piece, hold in _split(text, share):
-            before = training.tokens
-            (validation if hold else training).add(piece)
-            advance(len(piece.text) if files else training.tokens - before, "")
-            if not files and total and training.tokens >= total:
-                break
-    training.finish()
-    validation.finish()
-    if not training.documents or (share and not validation.documents):
-        raise UserError(
-            f"There is too little text to train on and to hold out {share:.0%} of. Give more, or "
-            "name other text to score in data.validation."
-        )

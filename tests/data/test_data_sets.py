@@ -1,0 +1,75 @@
+"""A data set of several Parquet files, tokenised in parallel."""
+
+import datasets
+import pytest
+
+from lengthwise import UserError
+from lengthwise.data import TextData, hub, tokenising
+from lengthwise.data.text import prepare
+from lengthwise.data.tokenizer import train_tokenizer
+from tests import small
+from tests.data.test_text import documents
+
+FILES = [[small.prose(100 * file + n, 5) for n in range(60)] for file in range(6)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number, rows in enumerate(FILES):
+        datasets.Dataset.from_dict({"text": rows}).to_parquet(tmp_path / f"train-{number}.parquet")
+    return tmp_path
+
+
+def read(folder, **options):
+    tokenizer = train_tokenizer(FILES[0], 300)
+    prepared = prepare(TextData(dataset={"name": str(folder), **options}, holdout=0.1), tokenizer)
+    both = prepared.training.shards, prepared.validation
+    return prepared, *(documents(shards, tokenizer) for shards in both)
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_every_row_is_kept_in_order(folder, monkeypatch, streams):
+    monkeypatch.setattr(tokenising, "STREAMS", streams)
+    prepared, training, validation = read(folder)
+    rows = [row for file in FILES for row in file]
+    assert [row for row in rows if row not in validation] == training
+    assert [row for row in rows if row not in training] == validation
+    assert prepared.validation.bytes.sum() == len("".join(validation).encode())
+    assert not list(prepared.validation.folder.parents[1].glob("parts"))
+
+
+def test_what_is_not_held_out_is_trained_on(folder, monkeypatch):
+    monkeypatch.setattr(tokenising, "MOST_HELD_OUT", 2000)
+    _, training, validation = read(folder)
+    assert 0 < len("".join(validation).encode()) <= 2000
+    assert sorted(training + validation) == sorted(row for file in FILES for row in file)
+
+
+def test_reading_ends_with_the_file_that_reaches_max_tokens(folder):
+    everything = len(read(folder)[0].training.shards.tokens)
+    _, training, validation = read(folder, max_tokens=everything // 4)
+    assert sorted(training + validation) == sorted(FILES[0] + FILES[1])
+
+
+def test_a_broken_stream_resumes_with_the_unfinished_files(folder, monkeypatch):
+    opened, pieces = [], hub.Part.pieces
+
+    def flaky(part, size):
+        opened.append(part.index)
+        yield from pieces(part, size)
+        if opened == [0, 1, 2]:
+            raise ConnectionError
+
+    monkeypatch.setattr(tokenising, "STREAMS", 1)
+    monkeypatch.setattr(hub.Part, "pieces", flaky)
+    with pytest.raises(ConnectionError):
+        read(folder)
+    opened[:] = [None]
+    _, training, validation = read(folder)
+    assert opened[1] == 2
+    assert sorted(training + validation) == sorted(row for file in FILES for row in file)
+
+
+def test_the_column_is_chosen_or_named(folder):
+    with pytest.raises(UserError, match="no column 'txet'"):
+        read(folder, column="txet")
