@@ -22,6 +22,7 @@ from lengthwise.recipe.loading import Overrides
 from lengthwise.recipe.schema import Recipe
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
+from lengthwise.train import ranks
 
 
 def study(
@@ -47,6 +48,8 @@ def study(
     Returns:
         The study's folder.
     """
+    if ranks.count() > 1:
+        raise UserError("A study starts its own processes. Under torchrun, use: train RECIPE:ARM")
     if workers is not None and workers < 1:
         raise UserError(f"--workers must be at least 1, got {workers}.")
     overrides = Overrides(data, steps, seed, changes or {})

@@ -1,6 +1,7 @@
 """``lengthwise train``."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,14 @@ from lengthwise.recipe.schema import Recipe
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from lengthwise.settings import differences
+from lengthwise.train import ranks
 from lengthwise.train.loop import Trainer
 
 # These may change when a run resumes. The text is checked by its content instead of its paths.
 ADJUSTABLE = (
     *("name", "eval.", "data.paths", "train.micro_batch_size", "train.precision", "train.device"),
     *("train.backend", "train.gradient_checkpointing", "train.log_every", "train.validate_every"),
-    "train.checkpoint_every",
+    *("train.checkpoint_every", "train.parallel", "train.trackers"),
 )
 
 
@@ -48,6 +50,8 @@ def train(
 ) -> Path:
     """Train a model, score it by length, and write its report. Calling it again resumes.
 
+    Under torchrun every rank calls it. The first scores the model after the others have returned.
+
     Args:
         recipe: A preset's name or a YAML file, with ``:ARM`` for one arm of a study.
         data: Text files or folders of them.
@@ -61,7 +65,7 @@ def train(
     resolved = load(recipe, Overrides(data, steps, seed, changes or {}))
     name = "-".join(filter(None, [resolved.name, resolved.arm]))
     folder = RunFolder(Path("runs", name) if out is None else out)
-    with folder.locked():
+    with folder.locked() if ranks.is_main() else nullcontext():
         check_folder(folder, resolved)
         _run(resolved, folder)
     return folder.path
@@ -100,25 +104,33 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
             return accuracy.validate(model, data, length, recipe.seed, step)
 
     trainer.restore(folder)
-    write_text(folder.recipe, recipe.to_yaml())
-    if not trainer.plan.finished:
+    if ranks.is_main():
+        write_text(folder.recipe, recipe.to_yaml())
+    if ranks.is_main() and not trainer.plan.finished:
         labels = {
             "arm": recipe.label,
             "seed": recipe.seed,
             "task": recipe.data.task,
             "unit": recipe.data.unit,
         }
-        folder.update_info(**labels, **machine, finished=False)
+        folder.update_info(**labels, **machine, ranks=ranks.count(), finished=False)
         note(
             f"{recipe.label}: {machine['parameters']:,} parameters, {recipe.train.steps:,} steps, "
-            f"{machine['dtype']} on {machine['device_name']}, {machine['backend']} backend."
+            f"{machine['dtype']} on {machine['device_name']}, {machine['backend']} backend"
+            + (
+                f", {ranks.count()} ranks with {recipe.train.parallel}."
+                if ranks.count() > 1
+                else "."
+            )
         )
     trainer.run(folder, validate)
-    _save(model, data.tokenizer if isinstance(data, Corpus) else None, folder)
+    if (trained := trainer.result()) is None:
+        return
+    _save(trained, data.tokenizer if isinstance(data, Corpus) else None, folder)
 
     position = trainer.plan.position
     folder.update_info(steps=position.step, seconds=round(position.seconds, 1))
-    results.add(folder.results, scoring.score_run(model, recipe, data))
+    results.add(folder.results, scoring.score_run(trained, recipe, data))
     folder.update_info(finished=True)
     report(folder.path)
 

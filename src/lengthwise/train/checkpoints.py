@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from lengthwise.errors import UserError, check_version
 from lengthwise.files import new_folder, read_json, write_json
 from lengthwise.progress import note
+from lengthwise.train import ranks, sharding
 from lengthwise.train.optimizer import Optimizer
 from lengthwise.train.plan import Position
 
@@ -22,13 +23,16 @@ WEIGHTS, MOMENTS, STATE = "model.safetensors", "optimizer.safetensors", "state.j
 
 
 def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> None:
-    path = folder / f"step-{position.step:08d}"
+    """Every rank calls it, and one writes whole tensors. So any number of ranks can resume."""
+    path, writes = folder / f"step-{position.step:08d}", ranks.is_main()
+    parts = (WEIGHTS, optimizer.parameters), (MOMENTS, optimizer.state())
+    files = {name: sharding.collect(tensors, writes) for name, tensors in parts}
+    if not writes:
+        return
     with new_folder(path) as draft:
-        for name, tensors in ((WEIGHTS, optimizer.parameters), (MOMENTS, optimizer.state())):
+        for name, tensors in files.items():
             try:
-                save_file(
-                    {key: x.detach().contiguous() for key, x in tensors.items()}, draft / name
-                )
+                save_file(tensors, draft / name)
             except SafetensorError as error:
                 raise OSError(f"Cannot write the checkpoint {path}: {error}") from None
         state = {
@@ -60,7 +64,7 @@ def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:
             raise UserError(f"The checkpoint {path} belongs to another model than the recipe's.")
         with torch.no_grad():
             for name, parameter in parameters.items():
-                parameter.copy_(weights[name])
+                parameter.copy_(sharding.sliced(weights[name], parameter))
         optimizer.load(load_file(path / MOMENTS))
         return position
     if paths:

@@ -1,16 +1,16 @@
 """The training loop."""
 
 import math
-import os
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from torch.nn.utils import clip_grad_norm_
 
 from lengthwise import allocator, hardware
 from lengthwise.data.batches import Batch, Source
@@ -19,7 +19,7 @@ from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.progress import note, track
 from lengthwise.runs import metrics
 from lengthwise.runs.folder import RunFolder
-from lengthwise.train import checkpoints
+from lengthwise.train import checkpoints, ranks, sharding, trackers
 from lengthwise.train.optimizer import Optimizer, select
 from lengthwise.train.plan import Plan, Position
 from lengthwise.train.settings import Phase, TrainSettings
@@ -37,25 +37,22 @@ class Trainer:
     def __init__(
         self, model: LengthwiseForCausalLM, source: Source, settings: TrainSettings, seed: int
     ) -> None:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise UserError("Training runs in one process. Start it without torchrun.")
-        self.source, self.settings, self.seed = source, settings, seed
-        self.device = hardware.pick_device(settings.device)
+        trackers.check(settings.trackers)
+        self.model, self.source, self.settings, self.seed = model, source, settings, seed
+        self.ranks = ranks.Ranks(settings, model)
+        self.device = self.ranks.device
         self.dtype = hardware.compute_dtype(settings.precision, self.device)
         if self.device.type == "cpu":
             allocator.keep_freed_memory()
-        self.accelerator = Accelerator(
-            cpu=self.device.type == "cpu", device_placement=False, mixed_precision="no"
-        )
-        self.model = model.to(self.device, torch.float32)
-        model.set_backend(settings.backend)
+        model.to(torch.float32).set_backend(settings.backend)
         if settings.gradient_checkpointing:
             # transformers renamed the method during its 5.x releases.
             older: Any = model.gradient_checkpointing_enable
             getattr(model, "activation_checkpointing_enable", older)()
         for phase in settings.phases:  # A phase that cannot run fails before the first one does.
             self._enter(phase)
-        self.forward = self.accelerator.prepare(model)
+        self.forward = self.ranks.prepare(model.requires_grad_(True))
+        self._frozen: set[torch.Tensor] = set()
         self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
         self.plan = Plan(settings, Position())
 
@@ -63,57 +60,80 @@ class Trainer:
         """Go to the folder's newest checkpoint, if it has one."""
         position = checkpoints.restore(folder.checkpoints, self.optimizer, self.source.fingerprint)
         self.plan = Plan(self.settings, position)
+        if len(set(self.ranks.gather((position.step, self.source.fingerprint)))) > 1:
+            raise UserError(
+                "The ranks found different checkpoints or data. Put --out and LENGTHWISE_CACHE on "
+                "a file system that all nodes share."
+            )
 
     def run(self, folder: RunFolder, validate: Validate) -> None:
         """Train to the end. Raises KeyboardInterrupt, after saving, on Ctrl-C or SIGTERM."""
         plan, position = self.plan, self.plan.position
-        metrics.rewind(folder.metrics, position.step)
         if position.step:
             note(f"Resuming after step {position.step:,}.")
         if plan.run_end - position.step >= WORTH_ESTIMATING:
             note(f"Estimated time: {timedelta(seconds=round(self.estimate()))}.")
-        with stop_requests() as stop, track("Training", plan.run_end, position.step) as advance:
-            while not plan.finished:
+        with (
+            self._logging(folder) as log,
+            stop_requests() as stop,
+            track("Training", plan.run_end, position.step) as advance,
+        ):
+            stopping = False
+            while not plan.finished and not stopping:
                 index = position.phase
                 self._enter(plan.phase)
-                while position.phase == index:
+                while position.phase == index and not stopping:
                     end = plan.run_end
                     row = self._step(validate)
-                    milestone = position.phase != index or stop.is_set()
-                    if (
-                        milestone
-                        or "validation" in row
-                        or row["step"] % self.settings.log_every == 0
-                    ):
-                        metrics.append(folder.metrics, row)
+                    stopping = self.ranks.any(stop.is_set())
+                    milestone = position.phase != index or stopping
+                    due = "validation" in row or position.step % self.settings.log_every == 0
+                    if milestone or due:
+                        log(row)
                     if milestone or position.step % self.settings.checkpoint_every == 0:
                         data = self.source.fingerprint
                         checkpoints.save(folder.checkpoints, self.optimizer, position, data)
-                    if milestone and stop.is_set():
-                        note(f"Saved after step {position.step:,}. The same command resumes.")
-                        raise KeyboardInterrupt
                     advance(1 + end - plan.run_end, f"{row['phase']}, loss {row['loss']:.3f}")
+            self.ranks.finish()
+        if stopping:
+            note(f"Saved after step {position.step:,}. The same command resumes.")
+            raise KeyboardInterrupt
+
+    def result(self) -> LengthwiseForCausalLM | None:
+        """The trained model, whole and on the main rank only."""
         self._enter(self.settings.phases[-1])
-        self.model.requires_grad_(True).eval()
+        model, main = self.model, ranks.is_main()
+        if self.ranks.sharded and (weights := sharding.collect(model.state_dict(), main)):
+            model = LengthwiseForCausalLM(model.config)
+            model.load_state_dict(weights)
+            model.to(self.device).set_backend(self.settings.backend)
+        return model.requires_grad_(True).train(False) if main else None
 
     def accumulate(self, batch: Batch) -> float:
         """Add the gradient of the mean loss over all the batch's targets. Returns that loss."""
-        targets, total = batch.target_count or 1, torch.zeros((), device=self.device)
+        # The ranks' gradients are averaged, so each divides by its even share of the targets.
+        targets = (batch.target_count or 1) / self.ranks.count
+        own, total = batch.share(self.ranks.index, self.ranks.count), torch.zeros(())
+        parts = own.split(self.settings.micro_batch_size or len(own.inputs))
         self.model.train()
-        for part in batch.split(self.settings.micro_batch_size or len(batch.inputs)):
-            with hardware.autocast(self.device, self.dtype):
-                arguments = part.arguments(self.device)
-                loss = self.forward(
-                    **arguments, num_items_in_batch=targets, output_logits=False
-                ).loss
-            self.accelerator.backward(loss)
-            total += loss.detach()
-        return float(total)
+        for part in parts:
+            with self.ranks.holding_gradients(self.forward, part is not parts[-1]):
+                with hardware.autocast(self.device, self.dtype):
+                    arguments = part.arguments(self.device)
+                    loss = self.forward(
+                        **arguments, num_items_in_batch=targets, output_logits=False
+                    ).loss
+                loss.backward()
+            total = total + loss.detach()
+        for parameter in self._frozen:
+            parameter.grad = None
+        return self.ranks.mean(total)
 
     def estimate(self) -> float:
         """The seconds left, from timing a pass of each phase: their costs can differ tenfold."""
         settings, seconds = self.settings, 0.0
-        rows = min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
+        rows = (settings.micro_batch_size or settings.batch_size) * self.ranks.count
+        rows = min(rows, settings.batch_size)
         for phase, steps in self.plan.steps_left():
             self._enter(phase)
             longest = phase.length or settings.length
@@ -125,11 +145,27 @@ class Trainer:
         self.model.zero_grad()
         return seconds
 
+    @contextmanager
+    def _logging(self, folder: RunFolder) -> Iterator[Callable[[metrics.Row], object]]:
+        if not ranks.is_main():
+            yield lambda row: None
+            return
+        step = self.plan.position.step
+        metrics.rewind(folder.metrics, step)
+        with trackers.tracking(self.settings.trackers, folder, step) as copy:
+
+            def log(row: metrics.Row) -> None:
+                metrics.append(folder.metrics, row)
+                copy(row)
+
+            yield log
+
     def _enter(self, phase: Phase) -> None:
         self.model.set_attention(phase.attention)
-        frozen = select(self.model, phase.freeze)
+        self._frozen = frozen = select(self.model, phase.freeze)
+        # FSDP settles once which parameters it trains. There, the gradients are made and dropped.
         for parameter in self.model.parameters():
-            parameter.requires_grad_(parameter not in frozen)
+            parameter.requires_grad_(self.ranks.sharded or parameter not in frozen)
         absent = select(self.model, [] if phase.attention else ["attention"])
         if (frozen | absent).issuperset(self.model.parameters()):
             raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
@@ -140,7 +176,7 @@ class Trainer:
         batch = self.source.batch(self.seed, position.step, self.settings.batch_size, length)
         loss = self.accumulate(batch)
         limit = self.settings.clip or math.inf
-        norm = float(self.accelerator.clip_grad_norm_(self.optimizer.parameters.values(), limit))
+        norm = float(sharding.whole(clip_grad_norm_(self.optimizer.parameters.values(), limit)))
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"The loss or its gradient is not finite at step {position.step + 1}. The "
@@ -160,7 +196,13 @@ class Trainer:
         plan, step = self.plan, self.plan.position.step
         curriculum, goal = self.settings.curriculum, plan.phase.until
         every = self.settings.validate_every
-        scores = cache(lambda length: validate(length, step))
+
+        @cache
+        def scores(length: int) -> dict[str, float]:
+            with sharding.outside_forward(self.model):
+                found = validate(length, step)
+            return self.ranks.gather(found)[0]  # All ranks must come to one decision.
+
         # A phase's goal is judged at its full length, and so not before the curriculum is there.
         growing = plan.longest < plan.full_length
         if curriculum and growing and step % curriculum.every == 0:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lengthwise.train.sharding import sliced, whole
+
 # Five rounds of this odd quintic bring every singular value near 1 (Jordan et al., 2024).
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ROUNDS = 5
@@ -63,6 +65,7 @@ class Muon(torch.optim.Optimizer):
             directions.append(matrix.grad.lerp(state["momentum"], group["momentum"]))  # Nesterov
         rows, columns = matrices[0].shape
         rate = group["lr"] * max(1, rows / columns) ** 0.5
-        updates = orthogonalize(torch.stack(directions), self.dtype)
+        updates = orthogonalize(torch.stack([whole(x) for x in directions]), self.dtype)
         for matrix, update in zip(matrices, updates, strict=True):
-            matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.sub_(sliced(update, matrix), alpha=rate)

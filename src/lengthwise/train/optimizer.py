@@ -13,6 +13,7 @@ from lengthwise.models.blocks import Block
 from lengthwise.nn.basics import Linear
 from lengthwise.train.muon import Muon
 from lengthwise.train.settings import OptimizerSettings
+from lengthwise.train.sharding import sliced
 
 # A projection to a few gates is a set of separate vectors rather than a map between spaces.
 THINNEST_FOR_MUON = 16
@@ -67,7 +68,7 @@ class Optimizer:
         for key, value in state.items():
             name, moment = key.split("/")
             parameter = self.parameters[name]
-            self._rule(parameter).state[parameter][moment] = value.to(parameter.device, copy=True)
+            self._rule(parameter).state[parameter][moment] = sliced(value.clone(), parameter)
 
     def _rule(self, parameter: Tensor) -> torch.optim.Optimizer:
         return self.rules["muon_lr" if parameter in self._on_muon else "lr"]

@@ -106,6 +106,8 @@ class TrainSettings(Settings):
     device: str = "auto"
     backend: BackendName | None = None
     gradient_checkpointing: bool = False
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # how several ranks share the model
+    trackers: list[Literal["tensorboard", "wandb"]] = []
     log_every: PositiveInt = 1
     validate_every: PositiveInt | None = None
     checkpoint_every: PositiveInt = 200

@@ -1,0 +1,40 @@
+"""What torchrun starts: each job of a JSON list, in one group, since starting one is slow."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from lengthwise import jobs
+from lengthwise.train.loop import Trainer
+
+RANK = int(os.environ["RANK"])
+take_step = Trainer._step
+
+
+def run(recipe, signal_at=None, **options):
+    """The last rank alone gets the signal. Each notes what it holds after each step."""
+    held = {}
+
+    def step(trainer, validate):
+        row = take_step(trainer, validate)
+        tensors = trainer.optimizer.parameters | trainer.optimizer.state()
+        held[row["step"]] = {
+            name: getattr(x, "_local_tensor", x).detach().clone() for name, x in tensors.items()
+        }
+        if signal_at and signal_at[1] == row["step"] and trainer.ranks.count == RANK + 1:
+            os.kill(os.getpid(), getattr(signal, signal_at[0]))
+        return row
+
+    with mock.patch.object(Trainer, "_step", step), suppress(KeyboardInterrupt):
+        jobs.train(recipe, **options)
+    torch.save(held, Path(f"{options['out']}-rank-{RANK}.pt"))
+
+
+for job in json.loads(sys.argv[1]):
+    run(**job)
