@@ -3,7 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: setup demo test lint format clean
+WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
+# Two threads, so that the kernels' threading is tested. They must not spin on a shared core.
+SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
+
+.PHONY: setup demo test gpu-check gpu-builds lint format clean
 
 setup: .venv/.built
 
@@ -23,7 +27,17 @@ demo: setup
 	$(BIN)/lengthwise demo
 
 test: setup
-	$(BIN)/pytest
+	$(SHARING) $(BIN)/pytest $(WORKERS)
+	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load
+
+# These two take the Python that is on the path, and neither build nor download anything.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -c "from lengthwise.bench import gpu; gpu.device()"
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest $(WORKERS) --triton --dist load tests/ops
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m lengthwise bench --suite gpu --out runs/gpu-check
+
+gpu-builds:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m tests.ops.triton_builds
 
 lint: setup
 	$(BIN)/ruff check .

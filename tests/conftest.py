@@ -11,13 +11,59 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 NATIVE = [f"native-{name}" for name in builds.SUPPORTED] or ["native-missing"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--triton",
+        action="store_true",
+        help="Test the triton backend alone: on a GPU if there is one, or else in the interpreter. "
+        "It needs a process of its own, as importing FLA changes transformers.",
+    )
+
+
+def pytest_configure(config):
+    if config.option.triton:
+        # FLA's fp32 products would otherwise be TF32.
+        os.environ["TRITON_F32_DEFAULT"] = "tf32x3"
+        os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = ["triton"] if metafunc.config.option.triton else ["reference", "torch", *NATIVE]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if not config.option.triton:
+            return not item.get_closest_marker("triton")
+        slow = item.get_closest_marker("long") and not torch.cuda.is_available()
+        if slow or item.get_closest_marker("large"):
+            return False
+        return "backend" in item.fixturenames or item.get_closest_marker("triton")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An op that fla-core cannot run here is skipped, with the reason."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if torch.cuda.is_available() and "'triton' cannot run this: fla-core" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 def choose(name, monkeypatch):
     backend, _, instruction_set = name.partition("-")
     monkeypatch.setenv("LENGTHWISE_ISA", instruction_set)
     return backend
 
 
-@pytest.fixture(params=["reference", "torch", *NATIVE])
+@pytest.fixture
 def backend(request, monkeypatch):
     """Each backend, and the native one once per instruction set that this machine runs."""
     return choose(request.param, monkeypatch)

@@ -1,7 +1,7 @@
 """What this machine has, and which precision is fastest on it."""
 
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 import torch
@@ -51,4 +51,11 @@ def device_name(device: torch.device) -> str:
 
 def versions() -> dict[str, str]:
     packages = ["lengthwise", "torch", "transformers", "accelerate", "tokenizers"]
-    return {"python": platform.python_version(), **{name: version(name) for name in packages}}
+    return {"python": platform.python_version(), **{name: _version(name) for name in packages}}
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # A source tree can run without being installed.
+        return "not installed"

@@ -3,7 +3,6 @@
 It runs as a script, because importing FLA changes transformers' Auto classes.
 """
 
-import builtins
 import os
 import sys
 from pathlib import Path
@@ -11,27 +10,13 @@ from pathlib import Path
 os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
+from fla import models
 from safetensors.torch import save_file
-from triton.runtime.autotuner import Autotuner
 
+from lengthwise.ops.triton.interpreter import prepare_fla
 from tests.zoo import randomise
 
-# The autotuner cannot time anything without a GPU.
-Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
-
-
-class Index(int):
-    """A loop index, which in a compiled kernel would be a tensor that can be cast."""
-
-    def to(self, dtype):
-        return self
-
-
-from fla import models  # noqa: E402
-
-for name, module in list(sys.modules.items()):
-    if name.startswith(("fla.ops", "fla.modules")):
-        module.range = lambda *bounds: map(Index, builtins.range(*bounds))
+prepare_fla()
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 2}
 CONFIGS = {

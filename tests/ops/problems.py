@@ -1,7 +1,9 @@
 """Seeded inputs for the ops, and the comparison of a backend with the oracle."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -11,6 +13,10 @@ from tests.ops import oracle
 RULES = ["gla_head", "gla_channel", "delta"]
 OPS = [*RULES, "ccq", "ccq_uncentered"]
 TOLERANCE = 1e-4
+
+
+def large(*values):
+    return [pytest.param(value, marks=pytest.mark.large) for value in values]
 
 
 @dataclass
@@ -93,10 +99,8 @@ def with_gradients(function, inputs):
     """Every result by name: outputs, then the gradients of a fixed random weighting of them."""
     inputs = {name: x.detach().requires_grad_() for name, x in inputs.items()}
     outputs = function(inputs)
-    generator = torch.Generator().manual_seed(1)
-    loss = sum(
-        (x.double() * torch.randn(x.shape, generator=generator).bfloat16()).sum() for x in outputs
-    )
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(1), device="cpu")
+    loss = sum((x.double() * draw(x.shape).bfloat16().to(x.device)).sum() for x in outputs)
     gradients = [torch.zeros_like(x) for x in inputs.values()]
     if loss.requires_grad:
         gradients = torch.autograd.grad(loss, list(inputs.values()), materialize_grads=True)
@@ -123,7 +127,9 @@ def assert_matches_oracle(problem, backend, tolerance=TOLERANCE):
     # their fp32 rounding.
     floor = 0.05 if problem.is_ccq else 0.0
     for name in expected:
-        assert_near(actual[name], expected[name], tolerance, name, floor)
+        # So does fla-core, for g. That gradient is exactly zero where there is no state to decay.
+        cancels = (backend, name) == ("triton", "dg") and not expected[name].any()
+        assert_near(actual[name], expected[name], tolerance, name, 0.05 if cancels else floor)
     if problem.is_ccq:
         real = problem.options.get("mask", torch.tensor(True))[..., None, None]
         unit_q = oracle.unit(exact["q"]) * real

@@ -11,6 +11,7 @@ from tests.ops.problems import (
     Problem,
     assert_matches_oracle,
     assert_near,
+    large,
     with_gradients,
 )
 
@@ -18,6 +19,7 @@ every_op = pytest.mark.parametrize("op", OPS)
 
 
 @every_op
+@pytest.mark.large
 @settings(
     max_examples=20,
     derandomize=True,
@@ -47,7 +49,7 @@ def test_random_problems(backend, op, shape):
 
 
 @every_op
-@pytest.mark.parametrize("T", [0, 1, 2, 15, 17, 63, 65])
+@pytest.mark.parametrize("T", [0, 1, 65, *large(2, 15, 17, 63)])
 def test_ragged_last_chunk(backend, op, T):
     assert_matches_oracle(Problem(op, T=T), backend)
 
@@ -59,12 +61,15 @@ def test_ragged_last_chunk(backend, op, T):
         {"H": 3, "K": 5, "V": 7},
         {"H": 2, "group": 2},
         {"K": 1, "V": 1},
-        {"B": 1, "H": 1, "K": 80, "V": 200, "T": 150},
-        {"B": 2, "H": 1, "T": 256, "initial": False},
-        {"B": 3, "H": 1, "T": 200, "masked": True},
-        {"H": 1, "lengths": (100, 129, 0, 3, 270), "masked": True},
-        {"H": 1, "lengths": (127, 130, 257)},
-        {"B": 1, "H": 1, "K": 32, "V": 144, "T": 140},
+        {"H": 1, "lengths": (70, 0, 3, 9), "masked": True},
+        *large(
+            {"B": 1, "H": 1, "K": 80, "V": 200, "T": 150},
+            {"B": 2, "H": 1, "T": 256, "initial": False},
+            {"B": 3, "H": 1, "T": 200, "masked": True},
+            {"H": 1, "lengths": (100, 129, 0, 3, 270), "masked": True},
+            {"H": 1, "lengths": (127, 130, 257)},
+            {"B": 1, "H": 1, "K": 32, "V": 144, "T": 140},
+        ),
     ],
     ids=str,
 )
@@ -73,7 +78,10 @@ def test_odd_sizes_and_many_saved_states(backend, op, shape):
 
 
 @pytest.mark.parametrize("op", RULES)
-def test_gradients_stay_accurate_under_strong_decay(backend, op):
+def test_gradients_stay_accurate_under_strong_decay(backend, op, request):
+    if backend == "triton":
+        reason = "fla-core gets g's gradient as a difference, which loses a small one"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     problem = Problem(op, T=70)
     problem.inputs["g"] -= 10
     assert_matches_oracle(problem, backend)
@@ -84,6 +92,8 @@ def test_gradients_stay_accurate_under_strong_decay(backend, op):
     ("dtype", "tolerance"), [(torch.bfloat16, 2**-7), (torch.float16, 2**-10)], ids=str
 )
 def test_half_precision_only_rounds_the_results(backend, op, dtype, tolerance):
+    if (backend, dtype) == ("triton", torch.bfloat16) and torch.cuda.is_available():
+        pytest.skip("A GPU also rounds its products' factors: see test_bf16_products.")
     problem = Problem(op, group=2, initial=False)
     problem.inputs = {name: x.to(dtype) for name, x in problem.inputs.items()}
     if problem.is_ccq:

@@ -17,6 +17,7 @@ def exact_correction(q, keys):
     return -torch.cov(keys.T, correction=0) @ q
 
 
+@pytest.mark.long
 def test_statistics_hold_over_a_million_tokens(backend):
     torch.manual_seed(0)
     k = torch.randn(1, 1_000_000, 1, 8) + 2
@@ -30,6 +31,7 @@ def test_statistics_hold_over_a_million_tokens(backend):
     assert_near(correction, exact_correction(q[0, -1, 0], k[0, :, 0]), 1e-3)
 
 
+@pytest.mark.long
 def test_steps_add_to_large_statistics_without_drift(backend):
     torch.manual_seed(0)
     k, one = torch.randn(1, 1_000_000, 1, 8) + 2, torch.ones(1, 1)

@@ -63,6 +63,7 @@ def test_the_delta_rule_is_stable_without_decay(backend):
     torch.testing.assert_close(o, v)
 
 
+@pytest.mark.long
 def test_the_state_of_bf16_inputs_counts_past_256(backend):
     one = torch.ones(1, 1000, 1, 1, dtype=torch.bfloat16)
     _, state = ops.gla(one, one, one, 0 * one, output_final_state=True, backend=backend)

@@ -73,6 +73,8 @@ def test_inputs_split_from_one_tensor_and_a_broadcast_gradient(backend, op):
 @every_op
 @pytest.mark.parametrize("axis", [0, 1], ids=["batch", "token"])
 def test_rows_past_two_billion_elements(backend, op, axis, tmp_path):
+    if backend == "triton":
+        pytest.skip("It copies strided inputs.")
     problem = Problem(op, B=2, T=2, initial=False)
     problem.inputs = {name: x.bfloat16() for name, x in problem.inputs.items()}
     # A sparse file, so that only the touched pages cost memory.

@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lengthwise import ops
-from tests.ops.problems import OPS, Problem, assert_near
+from tests.ops.problems import OPS, Problem, assert_near, large
 
 every_op = pytest.mark.parametrize("op", OPS)
 
@@ -31,7 +31,7 @@ def step(problem, backend, t, state):
 @every_op
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"masked": True, "H": 3, "K": 5, "V": 7}, {"group": 2, "K": 40, "V": 150}],
+    [{"masked": True, "H": 3, "K": 5, "V": 7}, *large({}, {"group": 2, "K": 40, "V": 150})],
     ids=str,
 )
 def test_prefill_then_steps_then_prefill(backend, op, shape):

@@ -21,8 +21,8 @@ def paper_models(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
     allocator.keep_freed_memory()
     yield _training(build, rounds)
     model = build("ccq-1.3b")
-    with _without_ccq(model):
-        plain = _without_ccq(model)(workloads.decoding(model, 8))
+    with without_ccq(model):
+        plain = without_ccq(model)(workloads.decoding(model, 8))
     for enabled, work, target in (
         (True, "decoding step", 0.9),
         (False, "decoding step, CCQ off", None),
@@ -42,7 +42,7 @@ def paper_figures(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
     )
     if memory.measurable():
         step = workloads.training(model, 1, PREFILL_TOKENS, update=False)
-        own, other = map(memory.peak_bytes, (step, _without_ccq(model)(step)))
+        own, other = map(memory.peak_bytes, (step, without_ccq(model)(step)))
         yield Contest("forward and backward", shape, rounds).weigh(own, RIVAL, other)
     model = build("lm-tiny")
     for length in LENGTHS:
@@ -59,11 +59,11 @@ def _training(build: workloads.Build, rounds: int) -> Comparison:
 
 
 def _compare(contest: Contest, model: Any, work: Work, target: float | None = None) -> Comparison:
-    return contest.time(work, RIVAL, _without_ccq(model)(work), target)
+    return contest.time(work, RIVAL, without_ccq(model)(work), target)
 
 
 @contextmanager
-def _without_ccq(model: Any) -> Iterator[None]:
+def without_ccq(model: Any) -> Iterator[None]:
     layers = {mixer: mixer.ccq for mixer in model.modules() if isinstance(mixer, LinearMixer)}
     for mixer in layers:
         mixer.ccq = None

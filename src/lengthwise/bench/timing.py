@@ -41,9 +41,11 @@ class Contest:
         """Compare two counts of bytes."""
         return self._result("MB", [max(ours, 1) / 1e6], rival, [max(theirs, 1) / 1e6], target)
 
-    def check(self, ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> None:
+    def check(
+        self, ours: Iterable[Tensor], theirs: Iterable[Tensor], *, tolerance: float = AGREEMENT
+    ) -> None:
         for got, wanted in zip(ours, theirs, strict=True):
-            if not (error := (got - wanted).norm() / wanted.norm()) < AGREEMENT:
+            if not (error := (got - wanted).norm() / wanted.norm()) < tolerance:
                 raise RuntimeError(
                     f"{self.work} at {self.shape}: the results differ by {error:.1e}"
                 )
@@ -89,7 +91,13 @@ def _warm_up(work: Work) -> float:
 
 
 def _seconds(work: Work, repeats: int) -> float:
-    started = time.perf_counter()
+    started = _clock()
     for _ in range(repeats):
         work()
-    return (time.perf_counter() - started) / repeats
+    return (_clock() - started) / repeats
+
+
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -16,7 +16,8 @@ Build = Callable[..., Any]
 
 def tokens(model: Any, batch: int, length: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, length), generator=generator)
+    ids = torch.randint(model.config.vocab_size, (batch, length), generator=generator, device="cpu")
+    return ids.to(model.device)
 
 
 def training(model: Any, batch: int, length: int, update: bool = True) -> Work:

@@ -174,8 +174,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         Option(
-            help="ops, sizes, step, threads, length, lm-tiny, speed-up, ccq, ccq-length or all. "
-            "Repeatable. Default: ops, step and lm-tiny."
+            help="ops, sizes, step, threads, length, lm-tiny, speed-up, ccq, ccq-length, all of "
+            "those, or gpu. Repeatable. Default: ops, step and lm-tiny."
         ),
     ] = None,
     shape: Annotated[
@@ -185,7 +185,7 @@ def bench(
     threads: Annotated[list[int] | None, Option(help="Repeatable. Default: torch's.")] = None,
     out: Annotated[Path | None, Option(help="A folder for the results and their chart.")] = None,
 ) -> None:
-    """Measure speed and memory on the CPU, beside onnxruntime and transformers."""
+    """Measure speed and memory, beside onnxruntime and transformers."""
     from lengthwise.cli.tables import print_comparisons
 
     found = jobs.bench(

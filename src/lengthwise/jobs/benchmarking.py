@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lengthwise import hardware
-from lengthwise.bench import curvature, kernels, models, onnx_runtime, scaling, steps
+from lengthwise.bench import curvature, gpu, kernels, models, onnx_runtime, scaling, steps
 from lengthwise.bench.problems import SHAPES
 from lengthwise.bench.timing import using_threads
 from lengthwise.errors import UserError, suggest
@@ -34,10 +34,11 @@ def bench(
     threads: int | Iterable[int] | None = None,
     out: PathLike | None = None,
 ) -> list[Comparison]:
-    """Measure speed and memory on the CPU beside their rivals, after checking that results agree.
+    """Measure speed and memory beside their rivals, after checking that results agree.
 
     Args:
-        suites: Those of docs/performance.md, or "all". Defaults to "ops", "step" and "lm-tiny".
+        suites: Those of docs/performance.md, or "all" for all but "gpu". Defaults to "ops",
+            "step" and "lm-tiny".
         shapes: Limits "ops" to some of "small", "qwen" and "paper", and makes it the default suite.
         threads: One or several counts. Defaults to torch's.
         out: A folder whose bench.jsonl gains each comparison as it ends, with a chart in bench.svg.
@@ -45,16 +46,18 @@ def bench(
     shapes = _known("shape", shapes, SHAPES)
     table = _suites(shapes or list(SHAPES))
     named = _known("suite", suites, [*table, "all"]) or (["ops"] if shapes else QUICK_SUITES)
-    chosen = [name for name in table if name in named or "all" in named]
+    chosen = [name for name in table if name in named or ("all" in named and name != "gpu")]
     counts = list(dict.fromkeys([threads] if isinstance(threads, int) else threads or ()))
     if min([rounds, *counts]) < 1:
         raise UserError("--rounds and --threads must be at least 1.")
     build = info()["instruction set"].split()[0]
-    machine = f"{hardware.device_name(torch.device('cpu'))}, {build}"
+    machines = dict.fromkeys(chosen, f"{hardware.device_name(torch.device('cpu'))}, {build}")
+    if "gpu" in chosen:
+        machines["gpu"] = hardware.device_name(gpu.device())
     file = None if out is None else Path(out) / "bench.jsonl"
     if file is not None:
         Comparison.add(file, [])  # A folder that cannot take the results fails now.
-    if not onnx_runtime.installed():
+    if not onnx_runtime.installed() and {"ops", "sizes", "step"} & set(chosen):
         note("onnxruntime is left out. To include it: pip install onnx onnxruntime")
 
     found: list[Comparison] = []
@@ -63,7 +66,7 @@ def bench(
         for suite, count in runs:
             with using_threads(count):
                 for comparison in table[suite](rounds):
-                    found.append(comparison.model_copy(update={"machine": machine}))
+                    found.append(comparison.model_copy(update={"machine": machines[suite]}))
                     if file is not None:
                         Comparison.add(file, found[-1:])
                     advance(0, f"{comparison.work}, {comparison.shape}")
@@ -85,6 +88,7 @@ def _suites(shapes: list[str]) -> dict[str, Suite]:
         "speed-up": models.sped_up,
         "ccq": partial(curvature.paper_models, _build),
         "ccq-length": partial(curvature.paper_figures, _build),
+        "gpu": partial(gpu.compare, _build),
     }
 
 

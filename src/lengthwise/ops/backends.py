@@ -1,6 +1,9 @@
 """Which code runs an op."""
 
-from typing import Literal, Protocol
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -10,8 +13,10 @@ from lengthwise.ops.moments import KeyMoments
 from lengthwise.ops.native import builds
 from lengthwise.ops.native.arrays import READABLE, untraced
 from lengthwise.ops.portable import Portable
+from lengthwise.ops.triton import support
 
-BackendName = Literal["reference", "torch", "native"]
+BackendName = Literal["reference", "torch", "native", "triton"]
+_NAMES = get_args(BackendName)
 
 
 class Backend(Protocol):
@@ -80,10 +85,12 @@ _BACKENDS: dict[str, Backend] = {
 def resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
     """The name of the backend that will run. A named one either applies or raises."""
     native_applies = device.type == "cpu" and dtype != torch.float64
+    if name is None and device.type == "cuda" and support.applies(device, dtype):
+        return "torch" if _refused(None, support.obstacle(device)) else "triton"
     if name is None:
         return "native" if native_applies and builds.available_or_warn() else "torch"
-    if not isinstance(name, str) or name not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)} or None, got {name!r}")
+    if not isinstance(name, str) or name not in _NAMES:
+        raise ValueError(f"backend must be one of {', '.join(_NAMES)} or None, got {name!r}")
     if name == "native" and not native_applies:
         raise ValueError(
             "backend 'native' runs float32, bfloat16 and float16 on a CPU, "
@@ -91,11 +98,40 @@ def resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
         )
     if name == "native" and not builds.SUPPORTED:
         raise RuntimeError(f"backend 'native' is unavailable. {builds.WHY_UNAVAILABLE}")
+    if name == "triton" and not support.applies(device, dtype):
+        raise ValueError(
+            "backend 'triton' runs float32, bfloat16 and float16 on CUDA, or on a CPU under "
+            f"TRITON_INTERPRET=1, got {dtype} on {device}: use backend='torch'"
+        )
+    if name == "triton":
+        _refused(name, support.obstacle(device))
     return name
 
 
-def select(name: str | None, x: Tensor) -> Backend:
-    return _BACKENDS[resolve(name, x.device, x.dtype)]
+def select(name: str | None, q: Tensor, of_fla: Callable[[], str | None] = lambda: None) -> Backend:
+    """`of_fla` gives the obstacle, if any, for an op that the triton backend has from fla-core."""
+    chosen = resolve(name, q.device, q.dtype)
+    if chosen != "triton":
+        return _BACKENDS[chosen]
+    # With no tokens there is no kernel to launch.
+    if _refused(name, support.obstacle(q.device, q.shape[-1]) or of_fla()) or not q.numel():
+        return _BACKENDS["torch"]
+    from lengthwise.ops.triton import backend
+
+    return backend
+
+
+def _refused(name: str | None, obstacle: str | None) -> bool:
+    if obstacle is not None and name is not None:
+        raise RuntimeError(f"backend 'triton' cannot run this: {obstacle}")
+    if obstacle is not None and not torch.compiler.is_compiling():
+        _say_once(obstacle)
+    return obstacle is not None
+
+
+@cache
+def _say_once(obstacle: str) -> None:
+    warnings.warn(f"Using the slower torch backend in place of triton: {obstacle}.", stacklevel=2)
 
 
 def runs_eagerly_native(name: str | None, *tensors: Tensor | None) -> bool:

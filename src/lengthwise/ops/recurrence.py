@@ -9,6 +9,7 @@ from lengthwise.ops import backends, checks
 from lengthwise.ops.backends import BackendName
 from lengthwise.ops.precision import no_autocast, state_dtype
 from lengthwise.ops.stepping import run_step
+from lengthwise.ops.triton.support import fla_obstacle
 
 
 def gla(
@@ -125,9 +126,9 @@ def _run(
     if state is not None:
         _check_state("initial_state", state, sequences, q, v)
     with no_autocast(q):
-        return backends.select(backend, q).recurrence(
-            q, k, v, g, beta, scale, state, mask, cu_seqlens, output_final_state
-        )
+        return backends.select(
+            backend, q, lambda: fla_obstacle(q, k, v, g, beta, state)
+        ).recurrence(q, k, v, g, beta, scale, state, mask, cu_seqlens, output_final_state)
 
 
 def _step(

@@ -1,0 +1,84 @@
+"""CCQ on a GPU, in bf16: its fused kernels beside the unfused op, and its cost to a whole model."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lengthwise import hardware, ops
+from lengthwise.bench import workloads
+from lengthwise.bench.curvature import RIVAL, without_ccq
+from lengthwise.bench.problems import SHAPES
+from lengthwise.bench.timing import Contest
+from lengthwise.errors import UserError
+from lengthwise.ops import backends
+from lengthwise.ops.precision import unit
+from lengthwise.ops.triton import support
+from lengthwise.runs.comparisons import Comparison
+
+TRAINING_BATCH, TRAINING_LENGTH, DECODING_BATCH = 2, 4096, 8
+AGREEMENT = 2**-6
+
+
+def device() -> torch.device:
+    found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not support.applies(found, torch.bfloat16):
+        raise UserError("The gpu suite needs a CUDA device, and torch finds none.")
+    if obstacle := support.obstacle(found):
+        raise UserError(f"The gpu suite cannot run: {obstacle}.")
+    return found
+
+
+def compare(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
+    B, T, H, K, _ = SHAPES["paper"]
+    q, k, d_out = torch.randn(3, B, T, H, K, device=device(), dtype=torch.bfloat16)
+    inputs = [q, k + 1, torch.rand_like(q[..., 0], dtype=torch.float32)]
+    has_fla = support.fla_obstacle(q, k, k, k, None, None) is None
+
+    def both_ways(fused: bool) -> list[Tensor]:
+        q, k, strength = leaves = [x.detach().requires_grad_() for x in inputs]
+        if has_fla and not fused:
+            out = _unfused(q, k, strength)
+        else:
+            out = ops.ccq(q, k, strength, backend="triton" if fused else "torch")[0]
+        return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
+
+    contest = Contest("CCQ, with backward", "paper", rounds)
+    ours, theirs = partial(both_ways, True), partial(both_ways, False)
+    contest.check(ours(), theirs(), tolerance=AGREEMENT)
+    rival = "unfused, on fla-core" if has_fla else "the torch backend"
+    yield contest.time(ours, rival, theirs, 2 if has_fla else None)
+    yield from _whole_model(build, rounds)
+
+
+def _unfused(q: Tensor, k: Tensor, strength: Tensor) -> Tensor:
+    """The moment term is linear attention with the keys as values. PyTorch does the rest."""
+    from lengthwise.ops.triton.fla_adapter import linear_attention
+
+    query, key = unit(q), unit(k)
+    count = torch.arange(1, q.shape[1] + 1, device=q.device)[:, None, None]
+    mean, rounded = key.cumsum(1) / count, key.to(k.dtype)
+    moment = linear_attention(query.to(q.dtype), rounded, rounded) / count
+    correction = moment - mean * (mean * query).sum(-1, keepdim=True)
+    return (query - strength[..., None] * correction).to(q.dtype)
+
+
+def _whole_model(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
+    with device():
+        model = build("ccq-1.3b")
+    # Beside a slow recurrence CCQ looks cheap, so the target counts only with fla-core's.
+    x = torch.empty(1, 1, 1, 1, device=device(), requires_grad=True)
+    fast = backends.resolve(None, x.device, x.dtype) == "triton"
+    fast = fast and support.fla_obstacle(x, x, x, x, x, None) is None
+    shape = f"ccq-1.3b, {TRAINING_BATCH} × {TRAINING_LENGTH:,}" + ", without fla-core" * (not fast)
+    step = workloads.training(model, TRAINING_BATCH, TRAINING_LENGTH)
+    step = hardware.autocast(device(), torch.bfloat16)(step)
+    contest = Contest("training step", shape, rounds)
+    yield contest.time(step, RIVAL, without_ccq(model)(step), 0.94 if fast else None)
+
+    model.to(torch.bfloat16)
+    with without_ccq(model):
+        plain = without_ccq(model)(workloads.decoding(model, DECODING_BATCH))
+    contest = Contest("decoding step", f"ccq-1.3b, batch {DECODING_BATCH}", rounds)
+    yield contest.time(workloads.decoding(model, DECODING_BATCH), RIVAL, plain, 0.9)

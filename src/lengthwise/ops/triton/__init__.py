@@ -1,0 +1,1 @@
+"""The `triton` backend. Only `support` may be imported where Triton is missing."""

@@ -1,0 +1,100 @@
+"""Which backend a GPU gets, and whether our kernels fit one. Neither needs a GPU."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from packaging.version import Version
+
+from lengthwise import UserError, jobs, ops
+from lengthwise.ops import backends
+from lengthwise.ops.triton import support
+
+pytest.importorskip("triton")
+from lengthwise.ops.triton import backend as kernels
+from tests.ops import triton_builds
+
+
+def tensor(*, device="cuda", dtype=torch.bfloat16, K=128, requires_grad=True):
+    return SimpleNamespace(
+        device=torch.device(device),
+        dtype=dtype,
+        shape=(1, 9, 2, K),
+        numel=lambda: 1,
+        requires_grad=requires_grad,
+    )
+
+
+def chunked(name, q, per_head=True):
+    g = tensor(K=1 if per_head else 128, requires_grad=False)
+    beta = g if per_head else None
+    return backends.select(name, q, lambda: support.fla_obstacle(q, q, q, g, beta, None))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """An H100 with everything installed. Calling it changes that."""
+
+    def describe(capability=9, triton="3.7.1", missing=None):
+        monkeypatch.setattr(support, "_capability", lambda device: capability)
+        monkeypatch.setattr(support, "_triton", lambda: Version(triton))
+        monkeypatch.setattr(support, "_installed", lambda name: name != missing)
+
+    monkeypatch.setattr(support, "_fla_error", lambda: None)
+    backends._say_once.cache_clear()
+    describe()
+    return describe
+
+
+@pytest.mark.filterwarnings("error")
+def test_triton_is_the_default_on_cuda_only(gpu):
+    assert chunked(None, tensor()) is backends.select(None, tensor()) is kernels
+    assert backends.resolve(None, torch.device("mps"), torch.float32) == "torch"
+    assert backends.resolve(None, torch.device("cuda"), torch.float64) == "torch"
+
+
+@pytest.mark.parametrize(
+    ("machine", "K", "reason", "ours_run"),
+    [
+        ({"missing": "fla"}, 128, "fla-core is not installed", True),
+        ({"triton": "3.6.0"}, 128, "Hopper with Triton 3.6.0", True),
+        ({}, 320, "at most 256 key channels", True),
+        ({"missing": "triton"}, 128, "Triton is not installed", False),
+        ({"capability": 7}, 128, "from Ampere on", False),
+    ],
+)
+def test_an_op_that_cannot_run_falls_back_and_says_why_once(gpu, machine, K, reason, ours_run):
+    gpu(**machine)
+    q = tensor(K=K)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert chunked(None, q) is chunked(None, q) is backends.select("torch", q)
+        assert (backends.select(None, q) is kernels) == ours_run
+    assert [reason in str(warning.message) for warning in said] == [True]
+    with pytest.raises(RuntimeError, match=reason):
+        chunked("triton", q)
+
+
+def test_an_old_triton_on_hopper_stops_only_the_backward_of_a_scalar_gate(gpu):
+    gpu(triton="3.6.0")
+    assert chunked(None, tensor(requires_grad=False)) is kernels
+    assert chunked(None, tensor(), per_head=False) is kernels
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="It needs a machine without a GPU.")
+def test_a_cpu_needs_the_interpreter():
+    q = torch.ones(1, 1, 1, 2)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        ops.ccq(q, q, q[..., 0], backend="triton")
+    with pytest.raises(UserError, match="needs a CUDA device"):
+        jobs.bench(suites="gpu")
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize("capability", triton_builds.SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(capability):
+    for name, launch in triton_builds.launches().items():
+        shared, _, spilt = triton_builds.build(*launch, capability)
+        assert shared <= triton_builds.SHARED_MEMORY[capability], name
+        assert spilt <= 512, name

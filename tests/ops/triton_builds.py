@@ -1,0 +1,70 @@
+"""Compiles our Triton kernels for GPUs that are not here. As a script, it prints their needs."""
+
+import re
+import subprocess
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from lengthwise.ops import KeyMoments
+from lengthwise.ops.triton import curvature, steps
+
+# The bytes of shared memory that a block may have. sm_86 and sm_89 have the least of sm_8x.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.bool: "i1"}
+
+
+def launches(dtype=torch.bfloat16, K=256, V=512):
+    """By name, what the ops would launch: the kernel and its arguments."""
+    found = []
+
+    def record(kernel, grid, *arguments, **named):
+        found.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | named))
+
+    q, v = torch.zeros(1, 8, 6, K, dtype=dtype), torch.zeros(1, 6, V, dtype=dtype)
+    gate, moments, state = torch.zeros(1, 8, 6), KeyMoments.zeros(1, 6, K), torch.zeros(1, 6, K, V)
+    one, mask = q[:, 0], torch.ones(1, dtype=torch.bool)
+    with mock.patch.object(curvature, "launch", record), mock.patch.object(steps, "launch", record):
+        inputs = q.clone().requires_grad_(), q, gate, True, moments._sums(), moments._count
+        curvature.ccq(*inputs, None, None)[0].sum().backward()
+        steps.recurrence_step(one, one, v, gate[:, 0, :, None], gate[:, 0], 1.0, state, mask)
+        steps.recurrence_step(one, one, v, one.float(), None, 1.0, state, None)
+        steps.ccq_step(one, one, gate[:, 0], True, moments, mask)
+    names = ["key norms", "moments", "CCQ", "query gradients", "moment gradients", "key gradients"]
+    return dict(zip([*names, "delta rule step", "GLA step", "CCQ step"], found, strict=True))
+
+
+def build(kernel, arguments, capability):
+    """The kernel's bytes of shared memory, and each thread's registers and bytes spilt."""
+    signature, constants, aligned = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, arguments[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[name], constants[name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[name] = f"*{TYPES[value.dtype]}"
+            aligned[index,] = [["tt.divisibility", 16]]
+        else:
+            signature[name] = "fp32" if isinstance(value, float) else "i32"
+    options = {name: x for name, x in arguments.items() if name.startswith("num_")}
+    source = ASTSource(kernel, signature, constants, aligned)
+    binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilt = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return binary.metadata.shared, registers, spilt
+
+
+if __name__ == "__main__":
+    print("target  kernel             shared KB  registers  spilt bytes")
+    for capability in SHARED_MEMORY:
+        for name, launch in launches().items():
+            shared, registers, spilt = build(*launch, capability)
+            print(f"sm_{capability}   {name:<18} {shared / 1024:9.0f} {registers:10} {spilt:12}")
