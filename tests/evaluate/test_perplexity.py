@@ -96,6 +96,6 @@ def test_a_long_window_is_read_whole_in_pieces(shards):
 def test_a_length_that_no_document_reaches_gets_no_score(shards, capsys):
     model = zoo.model("gla", vocab_size=VOCABULARY)
     assert max(s.length for s in perplexity.score(Reader(model), shards, [64, 10**6], 2)) == 64
-    assert "Leaving out the lengths [1000000]" in capsys.readouterr().err
+    assert "Leaving out [1000000]" in capsys.readouterr().err
     with pytest.raises(UserError, match="longest document"):
         perplexity.score(Reader(model), shards, [10**6])

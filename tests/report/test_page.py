@@ -55,3 +55,8 @@ def test_names_stay_text(tmp_path):
 def test_a_folder_without_a_run_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no run"):
         jobs.report(tmp_path)
+
+
+def test_crowded_lengths_are_not_all_labelled():
+    assert charts._spaced(list(range(4096, 20481, 2048)), 400) == [4096, 6144, 12288, 20480]
+    assert charts._spaced([256, 512, 1024, 2048, 4096], 200) == [256, 512, 1024, 2048, 4096]

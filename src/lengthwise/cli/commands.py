@@ -70,7 +70,11 @@ def train(
     changes: Changes = None,
 ) -> None:
     """Train a model and score it by length. The same command resumes."""
-    _show(jobs.train(recipe, data=data, out=out, steps=steps, seed=seed, changes=_parse(changes)))
+    folder = jobs.train(recipe, data=data, out=out, steps=steps, seed=seed, changes=_parse(changes))
+    from lengthwise.train import ranks
+
+    if ranks.is_main():
+        _show(folder)
 
 
 @app.command()

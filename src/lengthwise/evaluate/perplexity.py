@@ -65,12 +65,16 @@ def check(shards: Shards, lengths: list[int], name: str = "the text") -> int:
 
 
 def score(
-    reader: Reader, shards: Shards, lengths: list[int], limit: int | None = None
+    reader: Reader,
+    shards: Shards,
+    lengths: list[int],
+    limit: int | None = None,
+    name: str = "the text",
 ) -> list[Score]:
     """Scores at each length that a document reaches. `limit` samples the longest windows."""
-    documents, longest = _documents(shards), check(shards, lengths)
+    documents, longest = _documents(shards), check(shards, lengths, name)
     if skipped := [length for length in lengths if length > longest]:
-        note(f"Leaving out the lengths {skipped}: the longest document has {longest:,} tokens.")
+        note(f"Leaving out {skipped}: the longest document of {name} has {longest:,} tokens.")
     lengths = sorted(set(lengths) - set(skipped))
     stride, span = lengths[-1], max(1, lengths[0] // 2)
     full = [w for w in _cut(documents, stride) if w.size == stride]

@@ -63,7 +63,7 @@ class TextTasks:
             for name, shards in texts:
                 perplexity.check(shards, lengths, name)
             return [
-                ({"corpus": name}, partial(perplexity.score, reader, shards, lengths, limit))
+                ({"corpus": name}, partial(perplexity.score, reader, shards, lengths, limit, name))
                 for name, shards in texts
             ]
 

@@ -24,6 +24,8 @@ MARKERS = "osD^v"
 DASHES = ["-", "--", ":", "-."]
 SHADE = "#e9ecf1"
 LOSS_POINTS = 200
+AXIS_CHARACTERS = 64  # of tick labels, side by side
+LEAST_SPAN = 0.02  # of a loss axis, as a share of its values: less would magnify noise
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -71,6 +73,10 @@ def score_chart(panel: Panel, look: Look) -> str:
         axes.set_ylabel(panel.title)
         if is_share(panel.metric):
             axes.set_ylim(-0.02, 1.04)
+        elif panel.metric.endswith(("perplexity", "bits_per_byte")):
+            low, high = axes.get_ylim()
+            margin = max(0, LEAST_SPAN * high - (high - low)) / 2
+            axes.set_ylim(low - margin, high + margin)
     return svg.getvalue()
 
 
@@ -84,7 +90,7 @@ def _length_axis(axes: Axes, legend: list[Any], panel: Panel) -> None:
         axes.axvspan(left, shared, color=SHADE, zorder=0)
         same = len(panel.training_lengths) == 1
         legend.append(Patch(color=SHADE, label=f"training range{'' if same else ' of every run'}"))
-    ticks = _spaced(lengths)
+    ticks = _spaced(lengths, left)
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(f"{panel.axis} ({panel.unit})")
@@ -166,10 +172,11 @@ def chart(
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
 
 
-def _spaced(lengths: list[int]) -> list[int]:
-    """As many of the lengths as have room for a label."""
-    gap, ticks = (lengths[-1] / lengths[0]) ** (1 / 16), lengths[:1]
-    for length in lengths[1:]:
-        if length >= ticks[-1] * gap:
+def _spaced(lengths: list[int], left: float) -> list[int]:
+    """The lengths whose labels have room on a logarithmic axis, from the longest down."""
+    per_character = np.log(lengths[-1] * 1.15 / left) / AXIS_CHARACTERS
+    ticks = [lengths[-1]]
+    for length in reversed(lengths):
+        if np.log(ticks[-1] / length) >= (len(f"{ticks[-1]:,}") + 1) * per_character:
             ticks.append(length)
-    return ticks
+    return ticks[::-1]

@@ -135,6 +135,8 @@ def panels(runs: list[Run]) -> list[Panel]:
             axis, place, condition["length"] = "Layer", int(condition.pop("layer", 0)), score.length
         words = describe(condition)
         setting = ", ".join(words.pop(key) for key in PANEL_CONDITIONS if key in words)
+        if score.metric == "alignment":  # Each model has four lines, and layers of its own.
+            setting = f"{arm}, {setting}"
         key = (score.task, score.metric, setting, axis)
         panel = found.setdefault(key, Panel(*key, str(run.info.get("unit", "tokens"))))
         if isinstance(trained := run.info.get("training_length"), int):
