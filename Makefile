@@ -28,11 +28,11 @@ demo: setup
 
 test: setup
 	$(SHARING) $(BIN)/pytest $(WORKERS)
-	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load
+	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load tests/ops
 
 # These two take the Python that is on the path, and neither build nor download anything.
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -c "from lengthwise.bench import gpu; gpu.device()"
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')"
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest $(WORKERS) --triton --dist load tests/ops
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m lengthwise bench --suite gpu --out runs/gpu-check
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -48,11 +49,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """An op that fla-core cannot run here is skipped, with the reason."""
+    """An op for which this machine lacks a package, or its right version, is skipped."""
     try:
         return (yield)
     except RuntimeError as error:
-        if torch.cuda.is_available() and "'triton' cannot run this: fla-core" in str(error):
+        if re.search(
+            r"'triton' cannot run this: (\S+ is not installed|fla-core refuses)", str(error)
+        ):
             pytest.skip(str(error))
         raise
 

@@ -98,3 +98,9 @@ def test_every_kernel_compiles_and_fits(capability):
         shared, _, spilt = triton_builds.build(*launch, capability)
         assert shared <= triton_builds.SHARED_MEMORY[capability], name
         assert spilt <= 512, name
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+def test_odd_sizes_compile_in_fp32_with_a_mask():
+    for name, launch in triton_builds.launches(torch.float32, K=5, V=1, masked=True).items():
+        assert triton_builds.build(*launch, 90)[0] <= triton_builds.SHARED_MEMORY[90], name

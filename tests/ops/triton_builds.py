@@ -18,7 +18,7 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.bool: "i1"}
 
 
-def launches(dtype=torch.bfloat16, K=256, V=512):
+def launches(dtype=torch.bfloat16, K=256, V=512, masked=False):
     """By name, what the ops would launch: the kernel and its arguments."""
     found = []
 
@@ -30,7 +30,7 @@ def launches(dtype=torch.bfloat16, K=256, V=512):
     one, mask = q[:, 0], torch.ones(1, dtype=torch.bool)
     with mock.patch.object(curvature, "launch", record), mock.patch.object(steps, "launch", record):
         inputs = q.clone().requires_grad_(), q, gate, True, moments._sums(), moments._count
-        curvature.ccq(*inputs, None, None)[0].sum().backward()
+        curvature.ccq(*inputs, mask.expand(1, 8) if masked else None, None)[0].sum().backward()
         steps.recurrence_step(one, one, v, gate[:, 0, :, None], gate[:, 0], 1.0, state, mask)
         steps.recurrence_step(one, one, v, one.float(), None, 1.0, state, None)
         steps.ccq_step(one, one, gate[:, 0], True, moments, mask)
