@@ -152,6 +152,10 @@ def test_all_of_longbench_and_its_documents(text_run, folder, tmp_path, monkeypa
         ([], "no rows"),
         ([rows.row("piqa", 0), "{"], "line 2"),
         ([rows.row("piqa", 0), {"goal": "x"}], "line 2.*'label'"),
+        ([rows.row("piqa", 0), rows.row("piqa", 1) | {"goal": None}], "line 2.*'goal'"),
+        ([rows.row("piqa", 0), rows.row("piqa", 1) | {"label": -1}], "row 2.*no choice"),
+        ([rows.row("piqa", 0), rows.row("piqa", 1) | {"label": 2}], "row 2.*no choice"),
+        ([rows.row("piqa", 0) | {"label": "n/a"}], "row 1.*no choice"),
         ([rows.row("boolq", 0)], "not those of piqa"),
     ],
 )

@@ -1,4 +1,4 @@
-# A CCQ Gated DeltaNet of 3.5M parameters for your own text: a quarter of an hour on two cores.
+# A CCQ Gated DeltaNet of 3.5M parameters for your own text: half an hour on one core.
 version: 1
 model:
   hidden_size: 192

@@ -59,14 +59,24 @@ def load(name: str, folder: Path | None) -> Any:
         with quiet():
             data = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
             task = ConfigurableTask(config={**config, **splits, "custom_dataset": lambda **_: data})
-            for row in task.eval_docs:
-                task.doc_to_text(row), task.doc_to_target(row)
+            usable = [_has_an_answer(task, row) for row in task.eval_docs]
     except Exception as error:
         raise UserError(
             f"The rows of {file} are not those of {name}: {type(error).__name__}: "
             f"{first_line(error)}. They need the fields that lm-eval reads from the Hub."
         ) from None
+    if not all(usable):
+        raise UserError(f"{file}, row {usable.index(False) + 1}, has a label that names no choice.")
     return task
+
+
+def _has_an_answer(task: Any, row: dict[str, Any]) -> bool:
+    """lm-eval would count a row that has none as answered wrongly."""
+    text, target = task.doc_to_text(row), task.doc_to_target(row)
+    if task.OUTPUT_TYPE != "multiple_choice":
+        return True
+    label, choices = text if task.multiple_input else target, task.doc_to_choice(row)
+    return label in (range(len(choices)) if isinstance(label, int) else choices)
 
 
 @contextmanager
@@ -128,6 +138,8 @@ def _rows(file: Path, name: str) -> list[dict[str, Any]]:
             raise UserError(
                 f"{where} differs from the first row in having a field {odd[0]!r} or not."
             )
+        if odd := [key for key in row if (row[key] is None) != (first[key] is None)]:
+            raise UserError(f"{where} differs from the first row in {odd[0]!r} being null or not.")
     rows = [row for _, row in found]
     # LongBench's own files call the question `input`.
     renamed = name.startswith("longbench") and "question" not in first and "input" in first
