@@ -16,7 +16,7 @@ operators = torch.ops.lengthwise
 
 def test_native_is_the_default_on_a_cpu():
     assert backends.resolve(None, torch.device("cpu"), torch.float32) == "native"
-    assert backends.resolve(None, torch.device("cuda"), torch.float32) == "torch"
+    assert backends.resolve(None, torch.device("mps"), torch.float32) == "torch"
 
 
 def test_each_build_is_a_module_of_its_own(native):

@@ -20,3 +20,7 @@ study:
            log_scale: true, zero_init: true}
     no-weight-decay: {train.optimizer.weight_decay: 0}
     no-curriculum: {train.curriculum: null}
+    # Nothing is removed here. Keys in an example are distinct, so 10,000 pairs need more of them.
+    more-keys:
+      data.keys: 10240
+      eval: {lengths: [25, 1000, 10000], limit: 100}
