@@ -1,7 +1,10 @@
 """A data set of several Parquet files, tokenised in parallel."""
 
-import datasets
+import json
+
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from lengthwise import UserError
 from lengthwise.data import TextData, hub, tokenising
@@ -16,7 +19,7 @@ FILES = [[small.prose(100 * file + n, 5) for n in range(60)] for file in range(6
 @pytest.fixture
 def folder(tmp_path):
     for number, rows in enumerate(FILES):
-        datasets.Dataset.from_dict({"text": rows}).to_parquet(tmp_path / f"train-{number}.parquet")
+        parquet.write_table(pa.table({"text": rows}), tmp_path / f"train-{number}.parquet", 25)
     return tmp_path
 
 
@@ -73,3 +76,9 @@ def test_a_broken_stream_resumes_with_the_unfinished_files(folder, monkeypatch):
 def test_the_column_is_chosen_or_named(folder):
     with pytest.raises(UserError, match="no column 'txet'"):
         read(folder, column="txet")
+
+
+def test_json_lines_have_no_row_groups_and_are_read_too(tmp_path):
+    (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in FILES[0]))
+    _, training, validation = read(tmp_path)
+    assert sorted(training + validation) == sorted(FILES[0])

@@ -59,7 +59,8 @@ class Part:
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
         name, column = self.dataset.name, self.dataset.column
-        for number, row in enumerate(self.rows, 1):
+        # By row groups. Asked for a whole Parquet file, pyarrow buffers all of it.
+        for number, row in enumerate(self.rows.reshard(), 1):
             if column not in row:
                 raise UserError(
                     f"data.dataset.column: {name} has no column {column!r}. {suggest(column, row)}"
