@@ -23,6 +23,12 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   find_package(OpenMP COMPONENTS CXX)
 endif()
 
+option(LENGTHWISE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(LENGTHWISE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 
 # Each instruction set is a module of its own, so the linker can never pick a wide copy of an

@@ -7,7 +7,7 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
 # Two threads, so that the kernels' threading is tested. They must not spin on a shared core.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 
-.PHONY: setup demo test gpu-check gpu-builds lint format clean
+.PHONY: setup demo test sanitize neon install-check gpu-check gpu-builds lint format clean
 
 setup: .venv/.built
 
@@ -29,6 +29,15 @@ demo: setup
 test: setup
 	$(SHARING) $(BIN)/pytest $(WORKERS)
 	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load tests/ops
+
+sanitize: setup
+	scripts/sanitize
+
+neon: setup
+	scripts/neon
+
+install-check: setup
+	scripts/install-check
 
 # These two take the Python that is on the path, and neither build nor download anything.
 gpu-check:

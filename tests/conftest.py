@@ -1,5 +1,8 @@
 import os
 import re
+from functools import cache, partial
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,13 +22,23 @@ def pytest_addoption(parser):
         help="Test the triton backend alone: on a GPU if there is one, or else in the interpreter. "
         "It needs a process of its own, as importing FLA changes transformers.",
     )
+    parser.addoption("--kernels", type=Path, help="A folder of other builds of the C++ kernels.")
 
 
 def pytest_configure(config):
+    if folder := config.option.kernels:
+        builds._load = cache(partial(load_kernels, folder))
     if config.option.triton:
         # FLA's fp32 products would otherwise be TF32.
         os.environ["TRITON_F32_DEFAULT"] = "tf32x3"
         os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
+
+def load_kernels(folder, instruction_set):
+    (file,) = folder.glob(f"_kernels_{instruction_set}.*.so")
+    spec = spec_from_file_location(f"_kernels_{instruction_set}", file)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
 
 
 def pytest_generate_tests(metafunc):

@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,16 @@ def _sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _sync_names(folder: Path) -> None:
+    """Make a rename outlast a power cut, on the systems that can."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
 def write_text(path: Path, text: str) -> None:
     draft = _beside(path)
     try:
@@ -57,10 +67,14 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             _sync(file)
+        _sync_names(draft)
         if path.exists():
             path.rename(old)
         draft.rename(path)
+        _sync_names(path.parent)
     finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Annotated, Any, Self, TypeVar
 
-import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from lengthwise.errors import UserError, suggest
+from lengthwise.yaml_text import DEEPEST, parse_yaml
 
 
 class Settings(BaseModel):
@@ -20,12 +20,18 @@ class Settings(BaseModel):
         """YAML reads yes, on and true as flags, and pydantic would take them for 1."""
         settings = check(given)
         for key, value in given.items() if isinstance(given, Mapping) else ():
-            if isinstance(value, bool) and not isinstance(getattr(settings, key), bool):
-                raise ValueError(f"{key} takes a number, got {value}.")
+            taken = getattr(settings, key)
+            several = isinstance(value, list | tuple) and isinstance(taken, list | tuple)
+            for before, after in zip(value, taken, strict=False) if several else [(value, taken)]:
+                if isinstance(before, bool) and not isinstance(after, bool):
+                    raise ValueError(f"{key} takes a number, got {before}.")
         return settings
 
 
 S = TypeVar("S", bound=Settings)
+
+Length = Annotated[int, Field(gt=0, le=2**24)]
+Size = Annotated[int, Field(gt=0, le=2**20)]  # of a width, a vocabulary or a batch
 
 # One path may stand for a list of one.
 Paths = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
@@ -86,30 +92,6 @@ def _known(kind: type[Settings], path: list[str]) -> list[str]:
     return list(dict.fromkeys(key for node in nodes for key in node.get("properties", {})))
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"{key.value} is repeated"
-                    raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
-                seen.add(key.value)
-        return node
-
-
-def parse_yaml(text: str | bytes, where: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{where} is not valid YAML: {error}") from None
-
-
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
     changes = {}
     for assignment in assignments:
@@ -126,6 +108,8 @@ def apply_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
     for key, value in changes.items():
         node: Any = root
         *parents, last = key.split(".")
+        if len(parents) >= DEEPEST:
+            raise UserError(f"Cannot set {key:.40}…: a key has at most {DEEPEST} parts.")
         for step in parents:
             slot = _slot(node, step, key)
             child = node[slot] if isinstance(node, list) else node.get(slot)

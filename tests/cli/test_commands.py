@@ -25,10 +25,13 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_the_main_job(run, text_recipe, corpus, tmp_path):
-    status, out, _ = run("train", text_recipe, "--data", corpus, "--steps", 3, "--set", "seed=2")
+    status, out, _ = run(
+        "train", text_recipe, "--data", *sorted(corpus.iterdir()), "--steps", 3, "--set", "seed=2"
+    )
     assert (status, out.splitlines()[-1]) == (0, "Report: runs/text/report.html")
     info = json.loads((tmp_path / "runs/text/run.json").read_text())
     assert (info["steps"], info["seed"], info["backend"]) == (3, 2, "native")
+    assert "2.txt" in (tmp_path / "runs/text/recipe.yaml").read_text()
     scoring = ["--task", "perplexity", "--data", corpus, "--lengths", "24:48:24", "--limit", 2]
     status, out, _ = run("eval", "runs/text", *scoring, "--set", "ccq=off")
     assert status == 0
@@ -58,6 +61,9 @@ def test_presets_and_info(run):
         ("train PAIRS --data TEXT", "drop --data"),
         ("train PAIRS --set train.device=abacus", "abacus"),
         ("train PAIRS --out PAIRS", "is a file"),
+        ("train PAIRS stray", "Unexpected argument 'stray'"),
+        ("train PAIRS --set model.hidden_size=1048576", "parameters needs over"),
+        ("train PAIRS --set train.batch_size=1e6 --set data.keys=1e6 --set train.length=1e5", "GB"),
         ("study ccq-tiny", "Pass --data"),
         ("eval nowhere", "nowhere"),
         ("eval RUN", "Pass --data"),

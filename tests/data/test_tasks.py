@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,21 @@ def test_recall_asks_for_values_that_follow_distinct_keys(length):
         stored = {row[i]: row[i + 1] for i in range(1, length) if row[i] in keys}
         assert len(stored) == 8
         assert [stored[row[p - 1]] for _, p in examples.answers] == row[length + 3 :: 2]
+
+
+@pytest.mark.parametrize("length", [16, 17, 200])
+def test_decoys_repeat_and_needles_stand_once(length):
+    task = RecallTask(task="recall", decoys=2)
+    examples = task.draw(RNG, 20, length, 8)
+    places = task.asked_positions(examples.tokens, length)
+    for row, place in zip(examples.tokens.tolist(), places, strict=True):
+        first = 1 + length % 2
+        stored = Counter(zip(row[first:length:2], row[first + 1 : length + 1 : 2], strict=True))
+        asked = list(zip(row[length + 2 :: 2], row[length + 3 :: 2], strict=True))
+        assert [stored[pair] for pair in asked] == [1] * 8
+        assert len(stored) == len(dict(list(stored))) == (10 if length == 200 else 8)
+        assert row[place - 1 : place + 1] == row[-2:]
+        assert place <= length
 
 
 @pytest.mark.parametrize("name", ["joint", "modulo_only", "recall_only"])

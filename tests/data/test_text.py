@@ -1,4 +1,3 @@
-import codecs
 from itertools import pairwise
 
 import numpy as np
@@ -29,39 +28,6 @@ def documents(shards, tokenizer):
     return [
         tokenizer.decode(shards.tokens[a + 1 : b - 1].tolist()) for a, b in pairwise(shards.offsets)
     ]
-
-
-@pytest.mark.parametrize(
-    "raw",
-    [
-        codecs.BOM_UTF8 + PROSE.encode(),
-        PROSE.replace("\n", "\r\n").encode(),
-        PROSE.encode("utf-16"),
-        codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"),
-        PROSE.encode("utf-32"),
-    ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-32"],
-)
-def test_any_saved_form_is_the_same_text(raw, tmp_path):
-    (tmp_path / "BOOK.TXT").write_bytes(raw)
-    (tmp_path / ".DS_Store").write_bytes(b"\0\1")
-    assert "".join(piece.text for piece in TextFiles.find([tmp_path]).pieces(100)) == PROSE
-
-
-@pytest.mark.parametrize(
-    ("name", "raw", "message"),
-    [
-        ("a.txt", "one\ncafé".encode("latin-1"), "a.txt, line 2, is not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), "line 1, is not UTF-8"),
-        ("a.txt", "one".encode("utf-16")[:-1], "not valid utf-16"),
-        ("a.JSONL", b'{"text": "one"}', "holds records"),
-        ("a.txt", b"", "no text"),
-    ],
-)
-def test_what_is_not_text_is_refused(name, raw, message, tmp_path):
-    (tmp_path / name).write_bytes(raw)
-    with pytest.raises(UserError, match=message):
-        TextFiles.find([tmp_path])
 
 
 def test_cutting_a_document_changes_no_token(tokenizer):

@@ -15,12 +15,13 @@ from lengthwise.bench import (
     problems,
     scaling,
     steps,
+    text,
     timing,
 )
 from lengthwise.bench.problems import Shape
 from lengthwise.jobs import benchmarking
 from lengthwise.runs.comparisons import Comparison
-from tests import zoo
+from tests import small, zoo
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,7 @@ def _toy_sizes(monkeypatch):
     for module, values in {
         timing: {"SHORTEST_TURN": 1e-9, "REST": 0},
         kernels: {"OTHER_SIZES": [Shape(1, 33, 1, 16, 48)]},
+        text: {"FILES": 1, "FILE_BYTES": 3000, "_prepare": lambda files: (len(files), 100)},
         steps: {"LAYERS": 2},
         scaling: {"LENGTHS": [20, 200], "PIECE": 10},
         models: {"TINY_LENGTH": 8, "QWEN_TOKENS": 8, "QWEN_SIXTH": qwen},
@@ -53,6 +55,24 @@ def test_every_suite_runs_and_is_saved(monkeypatch, tmp_path):
 
     again = jobs.bench(suites=["sizes"], rounds=1, threads=[1, 2], out=tmp_path)
     assert len(Comparison.read(tmp_path / "bench.jsonl")) == len(found) + len(again) // 2
+
+
+def test_preparing_text_is_measured_in_a_process_of_its_own(corpus, monkeypatch):
+    monkeypatch.undo()
+    seconds, peak = text._prepare(sorted(corpus.iterdir()))
+    assert seconds > 0
+    assert peak > 10**8  # torch alone is larger
+
+
+def test_arms_are_compared_with_the_first(tmp_path):
+    arms = {"ccq": {}, "plain": {"model.layers.0.ccq": False}}
+    recipe = small.write_recipe(tmp_path / "a.yaml", {**small.PAIRS, "study": {"arms": arms}})
+    found = jobs.bench(recipe=recipe, arms=["plain", "c*"], rounds=1)
+    assert {c.rival for c in found} == {"plain"}
+    plain, ccq = (round(1e6 * c.ours) for c in found if c.work == "state")
+    tokens = 1 + 2 * 8 + 2 + 2 * 8
+    assert plain == 4 * (2 * 8 * 16 + 3 * (16 + 16 + 32) + tokens * 2 * 16)
+    assert ccq > plain
 
 
 def test_the_rival_of_lm_tiny_has_its_size():
@@ -98,6 +118,7 @@ def test_without_onnxruntime_the_rest_runs(monkeypatch, capsys):
     [
         ({"suites": ["stp"]}, "step"),
         ({"threads": [2, 0]}, "at least 1"),
+        ({"arms": "a"}, "--recipe"),
         ({"threads": 0}, "at least 1"),
     ],
 )

@@ -45,6 +45,27 @@ def test_a_generated_task_is_scored_again_with_probes(pairs_recipe, tmp_path):
         jobs.evaluate(run, lengths=[8, 17])
 
 
+def test_recall_is_probed_and_a_backbone_takes_a_strength(tmp_path):
+    conditions = [{}, {"strength": 0.25}, {}]
+    changes = {"eval": {"lengths": [20], "limit": 3, "probes": True, "conditions": conditions}}
+    run = jobs.train(
+        "ccq-controls:gdn", steps=2, out=tmp_path, changes={**changes, "data.pairs": 4}
+    )
+    scores = results.read(run / "results.jsonl")
+    assert {score.length for score in scores} == {20}
+    of_layer = {
+        (s.metric, s.condition.get("strength")): s.value
+        for s in scores
+        if "head" not in s.condition
+    }
+    assert of_layer["strength", 0.25] == 0.25
+    assert of_layer["margin_change", 0.25] != 0
+    assert ("strength", None) not in of_layer  # The backbone is as it was afterwards.
+    assert ("alignment_gap", None) in of_layer
+    with pytest.raises(UserError, match="only one"):
+        jobs.evaluate(run, changes={"ccq": False, "strength": 0.5})
+
+
 def test_generation_streams_what_it_returns(text_run):
     pieces, options = [], {"max_new_tokens": 30, "seed": 1}
     text = jobs.generate(text_run, "the cat", stream=pieces.append, **options)
@@ -60,7 +81,7 @@ def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
     )
     out = RunFolder(tmp_path / "out")
     with pytest.raises(StudyError, match="1 of 2 runs failed"):
-        jobs.study(recipe, out=out.path, seed=0)
+        jobs.study(recipe, out=out.path, seed=0, workers=1)
     assert "not finite" in out.report.read_text(encoding="utf-8")
 
     finished = out.member("good", 0).log.stat().st_mtime_ns
@@ -68,5 +89,10 @@ def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
     assert out.member("good", 0).log.stat().st_mtime_ns == finished
     found = {(s.arm, s.seed, s.condition.get("ccq")) for s in results.read(out.results)}
     assert found == {("good", seed, ccq) for seed in (0, 1) for ccq in (None, False)}
+    # A worker that has trained before gives the weights of a process that has not.
+    jobs.study(recipe, out=out.path, arms="good", changes={"study.seeds": [2, 3]}, workers=1)
+    alone = jobs.train(f"{recipe}:good", seed=3, out=tmp_path / "alone")
+    files = (run / "model/model.safetensors" for run in (alone, out.member("good", 3).path))
+    assert len({file.read_bytes() for file in files}) == 1
     with pytest.raises(UserError, match="another recipe"):
         jobs.study(recipe, out=out.path, steps=9)

@@ -19,6 +19,19 @@ def large(*values):
     return [pytest.param(value, marks=pytest.mark.large) for value in values]
 
 
+def laid_out(x):
+    """The same values, with the axes in a random order in memory, random gaps and an offset."""
+    strides, reach = [0] * x.ndim, int(torch.randint(1, 3, ()))
+    for axis in torch.randperm(x.ndim).tolist():
+        strides[axis] = reach
+        reach = reach * max(1, x.shape[axis]) + int(torch.randint(3, ()))
+    offset = int(torch.randint(5, ()))
+    # The memory ends with the last element, so that a sanitizer sees any read past it.
+    size = offset + 1 + sum(max(0, n - 1) * s for n, s in zip(x.shape, strides, strict=True))
+    memory = x.new_full([size], torch.nan if x.is_floating_point() else 1)
+    return memory.as_strided(x.shape, strides, offset).copy_(x)
+
+
 @dataclass
 class Problem:
     op: str
@@ -33,9 +46,15 @@ class Problem:
     initial: bool = True
     decay: float = 0.02  # weak, or a lost state would go unnoticed
     seed: int = 0
+    layouts: bool = False  # whether each tensor gets random strides
 
     def __post_init__(self):
         torch.manual_seed(self.seed)
+        self._draw()
+        for tensors in (self.inputs, self.options) if self.layouts else ():
+            tensors |= {n: laid_out(x) for n, x in tensors.items() if torch.is_tensor(x)}
+
+    def _draw(self):
         self.options = {}
         N = self.B
         if self.lengths is not None:

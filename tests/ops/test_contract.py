@@ -41,6 +41,7 @@ every_op = pytest.mark.parametrize("op", OPS)
             "initial": st.booleans(),
             "decay": st.sampled_from([0.0, 0.02, 1.0]),
             "seed": st.integers(0, 1000),
+            "layouts": st.sampled_from([False, True]),
         }
     )
 )

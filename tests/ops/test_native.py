@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from lengthwise import ops
+from lengthwise import LengthwiseCache, ops
 from lengthwise.ops import backends
 from lengthwise.ops.native import builds
+from tests import zoo
 from tests.ops.problems import OPS, RULES, Problem, assert_matches_oracle, with_gradients
 
 operators = torch.ops.lengthwise
@@ -84,6 +87,26 @@ def test_the_backward_pass_keeps_few_states():
 @pytest.mark.parametrize("op", RULES)
 def test_large_states_are_saved_less_often(native, op):
     assert_matches_oracle(Problem(op, B=1, H=1, T=270, K=256, V=272), native)
+
+
+def test_python_threads_share_the_kernels(native):
+    problems = [Problem(op, T=40 + 30 * n, masked=True, seed=n) for n, op in enumerate(OPS)]
+    model = zoo.model("gated-deltanet-ccq")
+    prompts = [zoo.tokens(2, 5 + n) for n in range(3)]
+
+    def differentiate(problem):
+        return with_gradients(lambda inputs: problem.run(native, inputs), problem.inputs)
+
+    @torch.inference_mode()
+    def decode(prompt):
+        cache = LengthwiseCache()
+        return [model(part, cache=cache).logits for part in (prompt, *prompt.split(1, 1))]
+
+    jobs = [partial(differentiate, p) for p in problems] + [partial(decode, p) for p in prompts]
+    alone = [job() for job in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda job: job(), jobs * 4))
+    torch.testing.assert_close(together, alone * 4, rtol=1e-6, atol=1e-6)
 
 
 def test_without_the_extension_torch_runs_and_says_so_once():

@@ -1,9 +1,46 @@
 import pytest
 
 from lengthwise import UserError
-from lengthwise.recipe.loading import Overrides, load, study
+from lengthwise.recipe.loading import Overrides, load, members, study
 from lengthwise.settings import parse_changes
 from tests import small
+
+
+def chain(link, count):
+    return "a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {link.format(n)}\n" for n in range(count))
+
+
+def test_numbers_are_read_as_typed_and_names_stay_names(tmp_path):
+    text = "name: '3e4'\ntrain: {steps: 1e4, length: 4_096, optimizer: {lr: 3e-4, eps: 1.E-9}}"
+    (path := tmp_path / "a.yaml").write_text(text)
+    train = (recipe := load(path)).train
+    assert (train.steps, train.length) == (10000, 4096)
+    assert (train.optimizer.lr, train.optimizer.eps) == (3e-4, 1e-9)
+    path.write_text(recipe.to_yaml())
+    assert load(path) == recipe
+
+
+def test_chains_and_studies_have_limits(tmp_path):
+    for n in range(20):
+        (tmp_path / f"{n}.yaml").write_text(f"extends: {n + 1}.yaml")
+    with pytest.raises(UserError, match="chain of over 16"):
+        load(tmp_path / "0.yaml")
+    with pytest.raises(UserError, match="1,400 runs"):
+        members("ccq-tiny", [], Overrides(changes={"study.seeds": list(range(200))}))
+
+
+def test_an_arm_has_its_own_seeds_and_takes_text_only_if_it_trains_on_it():
+    found = members("hybrid-delay", ["*-plain"], Overrides(data="/books"))
+    assert [(r.arm, r.seed, getattr(r.data, "paths", None)) for r in found] == [
+        ("joint-plain", 0, None),
+        ("joint-plain", 1, None),
+        ("text-plain", 0, ["/books"]),
+    ]
+    assert [r.seed for r in members("hybrid-delay", ["*-plain"], Overrides(seed=7))] == [7, 7]
+    with pytest.raises(UserError, match="drop --data"):
+        members("hybrid-delay", ["joint-*"], Overrides(data="/books"))
+    with pytest.raises(UserError, match="no arm 'x-"):
+        members("hybrid-delay", ["x-*"], Overrides())
 
 
 def test_later_sources_win(tmp_path):
@@ -51,6 +88,28 @@ def test_only_keeps_some_inherited_arms(tmp_path):
         ("model: {layers: [{mixer: gla, heads: 2}]}", "model.layers.0.heads"),
         ("study: {arms: {../up: {}}}", "study.arms"),
         ("extends: recipe.yaml", "extends itself"),
+        ("train: {steps: 4,096}", "line 1.*096 is not a plain number"),
+        ("train:\n  length: 4,096", "train.length.*'4,096'"),
+        ("eval: {lengths: [1,024]}", "024 is not a plain number"),
+        ("eval: {lengths: [true]}", "lengths takes a number"),
+        ("train: {steps: 1:30}", "1:30 is not a plain number"),
+        ("train: {steps: 1.5}", "train.steps"),
+        ("train: {optimizer: {lr: .nan}}", "train.optimizer.lr"),
+        ("train: {length: 1e12}", "train.length.*16777216"),
+        ("model: {layers: [{mixer: lstm, repeat: 1e9}]}", "over 1,024 blocks"),
+        (
+            "model: {layers: [{repeat: 30, parallel: [&a [{mixer: lstm, repeat: 30}], *a]}]}",
+            "1,024",
+        ),
+        ("model: {layers: [{mixer: attention, head_dim: 1e18}]}", "model.layers.0 is too large"),
+        pytest.param("a: " + "[" * 50_000, "32 levels", id="brackets"),
+        pytest.param("- " * 50_000, "32 levels", id="dashes"),
+        pytest.param(chain("[*a{0}]", 40), "32 levels", id="deep aliases"),
+        pytest.param(chain("[*a{0}, *a{0}, *a{0}]", 25), "20,000 values", id="wide aliases"),
+        pytest.param(chain("{{<<: [*a{0}, *a{0}, *a{0}]}}", 14), "20,000 values", id="merges"),
+        pytest.param("#" * 300_000, "256 KiB", id="long"),
+        ("model: &a {layers: [*a]}", "inside what it names"),
+        ("name: !!python/object/apply:os.getcwd []", "constructor"),
         ("version: 2", "Upgrade"),
         ("- a list", "sections"),
         ("", "sections"),

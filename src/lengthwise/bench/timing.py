@@ -35,11 +35,11 @@ class Contest:
             for side in (1, 0) if turn % 2 else (0, 1):
                 time.sleep(REST)
                 times[side].append(1000 * _seconds((ours, theirs)[side], repeats[side]))
-        return self._result("ms", times[0], rival, times[1], target)
+        return self.result("ms", times[0], rival, times[1], target)
 
     def weigh(self, ours: int, rival: str, theirs: int, target: float | None = None) -> Comparison:
         """Compare two counts of bytes."""
-        return self._result("MB", [max(ours, 1) / 1e6], rival, [max(theirs, 1) / 1e6], target)
+        return self.result("MB", [max(ours, 1) / 1e6], rival, [max(theirs, 1) / 1e6], target)
 
     def check(
         self, ours: Iterable[Tensor], theirs: Iterable[Tensor], *, tolerance: float = AGREEMENT
@@ -50,7 +50,7 @@ class Contest:
                     f"{self.work} at {self.shape}: the results differ by {error:.1e}"
                 )
 
-    def _result(
+    def result(
         self, unit: str, ours: list[float], rival: str, theirs: list[float], target: float | None
     ) -> Comparison:
         ratios = [other / own for own, other in zip(ours, theirs, strict=True)]

@@ -19,13 +19,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# The shell turns --data *.txt into one value and further arguments.
+AFTER_A_GLOB = {"allow_extra_args": True}
+
 Recipe = Annotated[
     str, Argument(metavar="RECIPE", help="A preset or a YAML file. :ARM picks an arm.")
 ]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a model folder or a Hub name.")
 ]
-Data = Annotated[list[Path] | None, Option(help="A text file, or a folder of them. Repeatable.")]
+Data = Annotated[list[str] | None, Option(help="A file, a folder or a glob of text. Repeatable.")]
+Arms = Annotated[list[str] | None, Option(help="Only this arm, or a pattern. Repeatable.")]
 Out = Annotated[Path | None, Option(help="The folder to write. Default: runs/<name>.")]
 Steps = Annotated[int | None, Option(help="Train this many steps, with the schedule scaled.")]
 Seed = Annotated[int | None, Option(help="The random seed.")]
@@ -55,13 +59,14 @@ def _top(
 
 
 @app.command()
-def demo(out: Out = None) -> None:
+def demo(out: Out = None, steps: Steps = None) -> None:
     """Show both methods on generated tasks. Downloads nothing."""
-    _show(jobs.demo(out=out))
+    _show(jobs.demo(out=out, steps=steps))
 
 
-@app.command()
+@app.command(context_settings=AFTER_A_GLOB)
 def train(
+    context: typer.Context,
     recipe: Recipe,
     data: Data = None,
     out: Out = None,
@@ -70,6 +75,7 @@ def train(
     changes: Changes = None,
 ) -> None:
     """Train a model and score it by length. The same command resumes."""
+    data = _with_rest(data, context.args)
     folder = jobs.train(recipe, data=data, out=out, steps=steps, seed=seed, changes=_parse(changes))
     from lengthwise.train import ranks
 
@@ -77,10 +83,11 @@ def train(
         _show(folder)
 
 
-@app.command()
+@app.command(context_settings=AFTER_A_GLOB)
 def study(
+    context: typer.Context,
     recipe: Recipe,
-    arm: Annotated[list[str] | None, Option(help="Only this arm. Repeatable.")] = None,
+    arm: Arms = None,
     data: Data = None,
     out: Out = None,
     steps: Steps = None,
@@ -89,6 +96,7 @@ def study(
     workers: Annotated[int | None, Option(help="Runs at a time. Default: one a core.")] = None,
 ) -> None:
     """Train every arm of a recipe on every seed. The same command resumes."""
+    data = _with_rest(data, context.args)
     options: dict[str, Any] = {"data": data, "out": out, "steps": steps, "seed": seed}
     _show(jobs.study(recipe, arms=arm or (), changes=_parse(changes), workers=workers, **options))
 
@@ -178,13 +186,17 @@ def bench(
     suite: Annotated[
         list[str] | None,
         Option(
-            help="ops, sizes, step, threads, length, lm-tiny, speed-up, ccq, ccq-length, all of "
-            "those, or gpu. Repeatable. Default: ops, step and lm-tiny."
+            help="ops, sizes, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, all "
+            "of those, or gpu. Repeatable. Default: ops, step and lm-tiny."
         ),
     ] = None,
     shape: Annotated[
         list[str] | None, Option(help="For ops: small, qwen or paper. Repeatable.")
     ] = None,
+    recipe: Annotated[
+        str | None, Option(help="Compare the speed and state size of this recipe's arms.")
+    ] = None,
+    arm: Arms = None,
     rounds: Annotated[int, Option(help="Turns that each side takes.")] = 7,
     threads: Annotated[list[int] | None, Option(help="Repeatable. Default: torch's.")] = None,
     out: Annotated[Path | None, Option(help="A folder for the results and their chart.")] = None,
@@ -193,7 +205,13 @@ def bench(
     from lengthwise.cli.tables import print_comparisons
 
     found = jobs.bench(
-        suites=suite or (), shapes=shape or (), rounds=rounds, threads=threads, out=out
+        suites=suite or (),
+        shapes=shape or (),
+        recipe=recipe,
+        arms=arm or (),
+        rounds=rounds,
+        threads=threads,
+        out=out,
     )
     print_comparisons(found, jobs.info())
 
@@ -203,6 +221,13 @@ def info() -> None:
     """Print the device, backends, instruction set and versions."""
     for key, value in jobs.info().items():
         print(f"{key:<17}{value}")
+
+
+def _with_rest(data: list[str] | None, rest: list[str]) -> list[str] | None:
+    for word in rest:
+        if not data or not Path(word).exists():
+            raise UserError(f"Unexpected argument {word!r}. Text goes after --data.")
+    return data and [*data, *rest]
 
 
 def _parse(assignments: list[str] | None) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def print_comparisons(comparisons: list[Comparison], machine: dict[str, str]) ->
     for heading in ("threads", "ours", "theirs", "theirs/ours", "range", "target"):
         table.add_column(heading, justify="right")
     for c in comparisons:
-        sizes = (f"{value:,.1f} {c.unit}" for value in (c.ours, c.theirs))
+        sizes = (f"{value:,.{1 if value >= 10 else 3}f} {c.unit}" for value in (c.ours, c.theirs))
         spread = f"{c.low:.2f} to {c.high:.2f}" if c.low < c.high else ""
         target = "" if c.target is None else f"{'missed ' * c.missed}{c.target:.2f}"
         table.add_row(

@@ -1,6 +1,5 @@
-"""Text files as a stream of pieces, so that no file has to fit in memory. A file is a document."""
+"""Documents as a stream of pieces, so that no file has to fit in memory."""
 
-import codecs
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
@@ -8,16 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from lengthwise.data import records
+from lengthwise.data.finding import find_files
+from lengthwise.data.records import Reading
 from lengthwise.errors import UserError
+from lengthwise.progress import note
 
 LONGEST_PIECE = 2**18
-
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
-_RECORD_FORMATS = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"}
 
 # Tokenizers end a token between a letter and a space, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?= )", re.DOTALL)
@@ -27,28 +23,49 @@ class Piece(NamedTuple):
     text: str
     first: bool  # whether it begins a document
 
+    def encode(self) -> bytes:
+        """What a fingerprint is made of. No text holds the byte that marks a document."""
+        return b"\xff" * self.first + self.text.encode()
+
 
 @dataclass(frozen=True)
 class TextFiles:
-    files: list[Path]
+    """A file of text is one document, and a file of records has one in each row."""
+
+    stamps: dict[Path, tuple[int, int]]  # each file's size and time when it was first read
+    reading: Reading
     characters: int
-    fingerprint: str  # of the decoded text, whatever the files' names and encodings
+    fingerprint: str  # of the documents, whatever the files' names, formats and encodings
 
     @classmethod
-    def find(cls, paths: Iterable[str | Path]) -> "TextFiles":
+    def find(cls, paths: Iterable[str | Path], reading: Reading | None = None) -> "TextFiles":
         """Read every file once, so that a bad one is refused before any work is done."""
-        paths = [Path(path).expanduser() for path in paths]
-        files = list({file.resolve(): file for path in paths for file in _files(path)}.values())
-        digest, characters = hashlib.sha256(), 0
-        for piece in _pieces(files, LONGEST_PIECE):
-            digest.update(b"\0" * piece.first + piece.text.encode())
-            characters += len(piece.text)
+        paths, reading = list(paths), reading or Reading()
+        stamps = {file: _stamp(file) for file in find_files(paths)}
+        digest, characters, empty, first_empty = hashlib.sha256(), 0, 0, ""
+        for where, blocks in _documents(stamps, reading):
+            before = characters
+            for piece in cut(blocks, LONGEST_PIECE):
+                digest.update(piece.encode())
+                characters += len(piece.text)
+            if characters == before:
+                empty, first_empty = empty + 1, first_empty or where.removesuffix(",")
         if not characters:
             raise UserError(f"There is no text in {', '.join(map(str, paths))}.")
-        return cls(files, characters, digest.hexdigest())
+        if empty:
+            note(f"Documents left out as empty: {empty:,}. The first is {first_empty}.")
+        return cls(stamps, reading, characters, digest.hexdigest())
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
-        return _pieces(self.files, size)
+        for _, blocks in _documents(self.stamps, self.reading):
+            yield from cut(blocks, size)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        """What is made from changed text must not be cached under the old fingerprint."""
+        for file, stamp in self.stamps.items():
+            if _stamp(file) != stamp:
+                raise UserError(f"{file} changed while it was being read. Run the command again.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,7 @@ class Texts:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(f"\0{text}" for text in self.documents).encode()).hexdigest()
+        return hashlib.sha256(b"".join(piece.encode() for piece in self.pieces())).hexdigest()
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
         return (piece for text in self.documents for piece in cut([text], size))
@@ -80,47 +97,15 @@ def cut(blocks: Iterable[str], size: int) -> Iterator[Piece]:
         yield Piece(rest, first)
 
 
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise UserError(f"There is no file or folder {path}.")
-    files = []
-    for child in sorted(path.iterdir()):
-        loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-        if not child.name.startswith(".") and child.name != "__MACOSX" and not loops:
-            files += _files(child)
-    return files
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
 
 
-def _pieces(files: list[Path], size: int) -> Iterator[Piece]:
+def _documents(files: Iterable[Path], reading: Reading) -> Iterator[tuple[str, Iterable[str]]]:
+    """Each document's place, and its text in blocks."""
     for file in files:
-        yield from cut(_blocks(file), size)
-
-
-def _blocks(path: Path) -> Iterator[str]:
-    """A file's text, without a byte-order mark and with every line end as LF."""
-    if path.suffix.lower() in _RECORD_FORMATS:
-        raise UserError(
-            f"{path} holds records, but --data takes plain text. Save the text as .txt files, or "
-            "name the folder in data.dataset."
-        )
-    with path.open("rb") as raw:
-        head = raw.read(4)
-    encoding = next((name for marks, name in _ENCODINGS.items() if head.startswith(marks)), None)
-    line = 1
-    # Undecodable bytes become lone surrogates, which lets the error name their line.
-    errors = "strict" if encoding else "surrogateescape"
-    try:
-        with path.open(encoding=encoding or "utf-8-sig", errors=errors) as file:
-            while block := file.read(LONGEST_PIECE):
-                if bad := re.search("[\0\udc80-\udcff]", block):
-                    line += block.count("\n", 0, bad.start())
-                    raise UserError(
-                        f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8, or move it "
-                        "out of the data."
-                    )
-                line += block.count("\n")
-                yield block
-    except UnicodeError as error:
-        raise UserError(f"{path} is not valid {encoding}: {error}. Save it as UTF-8.") from None
+        if records.is_records(file):
+            yield from ((where, [text]) for where, text in records.read(file, reading))
+        else:
+            yield str(file), reading.text(file, lines=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow
 from pydantic import PositiveInt
 
 from lengthwise.data.documents import LONGEST_PIECE, Piece, cut
@@ -59,8 +60,7 @@ class Part:
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
         name, column = self.dataset.name, self.dataset.column
-        # By row groups. Asked for a whole Parquet file, pyarrow buffers all of it.
-        for number, row in enumerate(self.rows.reshard(), 1):
+        for number, row in enumerate(self._rows(), 1):
             if column not in row:
                 raise UserError(
                     f"data.dataset.column: {name} has no column {column!r}. {suggest(column, row)}"
@@ -70,3 +70,12 @@ class Part:
                     f"Row {number} of part {self.index + 1} of {name} has no text in {column!r}."
                 )
             yield from cut([text], size)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        try:
+            # By row groups. Asked for a whole Parquet file, pyarrow buffers all of it.
+            yield from self.rows.reshard()
+        except (pyarrow.ArrowException, ValueError) as error:
+            raise UserError(
+                f"Part {self.index + 1} of {self.dataset.name} is damaged: {first_line(error)}"
+            ) from None

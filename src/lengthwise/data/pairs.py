@@ -10,19 +10,20 @@ from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from lengthwise.data.task import Examples, Task, distinct, questions
 from lengthwise.errors import UserError
+from lengthwise.settings import Size
 
 BOS, MODULO, RECALL, FIRST_VALUE = range(4)
 
 
 class PairsTask(Task):
     task: Literal["joint", "modulo_only", "recall_only"]
-    keys: PositiveInt = 128
-    modulus: int = Field(default=10, ge=2)
+    keys: Size = 128
+    modulus: int = Field(default=10, ge=2, le=2**20)
 
     @property
     def vocab_size(self) -> int:

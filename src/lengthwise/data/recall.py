@@ -4,31 +4,40 @@
 
 The length counts the tokens between <bos> and <recall>. Token ids are the two markers, then the
 keys, the values and the filler words.
+
+With `decoys`, the filler is that many other pairs, over and over. They are never asked for, and
+each example has its own, so no token gives a distractor away.
 """
 
 from typing import Literal, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveInt, model_validator
+from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
 
 from lengthwise.data.task import Examples, Task, distinct, questions
 from lengthwise.errors import UserError
+from lengthwise.settings import Size
 
 BOS, RECALL, FIRST_KEY = range(3)
+
+Ids = NDArray[np.int64]
 
 
 class RecallTask(Task):
     task: Literal["recall"]
     pairs: PositiveInt = 8
-    keys: PositiveInt = 128
-    values: PositiveInt = 64
-    fillers: PositiveInt = 256  # drawn by Zipf's law, like words
+    keys: Size = 128
+    values: Size = 64
+    fillers: Size = 256  # drawn by Zipf's law, like words
+    decoys: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _has_enough_keys(self) -> Self:
-        if self.keys < self.pairs:
-            raise ValueError(f"{self.pairs} pairs need as many distinct keys, got {self.keys}.")
+        if self.keys < (needed := self.pairs + self.decoys):
+            raise ValueError(f"{needed} pairs need as many distinct keys, got {self.keys}.")
         return self
 
     @property
@@ -52,20 +61,37 @@ class RecallTask(Task):
 
     def draw(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Examples:
         self.check_length(length)
-        first_value = FIRST_KEY + self.keys
-        keys = FIRST_KEY + distinct(rng, rows, self.pairs, self.keys)
-        values = first_value + rng.integers(self.values, size=keys.shape)
-        weights = 1 / np.arange(1, self.fillers + 1)
-        words = rng.choice(self.fillers, (rows, length), p=weights / weights.sum())
-        context = first_value + self.values + words
+        keys = FIRST_KEY + distinct(rng, rows, self.pairs + self.decoys, self.keys)
+        values = FIRST_KEY + self.keys + rng.integers(self.values, size=keys.shape)
+        context = (self._among_decoys if self.decoys else self._among_words)(
+            rng, keys, values, length
+        )
+        asked = questions(rng, keys[:, : self.pairs], values[:, : self.pairs], queries)
+        tokens = np.hstack([np.full((rows, 1), BOS), context, np.full((rows, 1), RECALL), asked])
+        answers = [("recall", position) for position in range(length + 3, tokens.shape[1], 2)]
+        return Examples(torch.from_numpy(tokens), answers)
 
+    def asked_positions(self, tokens: Tensor, length: int) -> Tensor:
+        """[B]: the position of the value that the last query asks for."""
+        return (tokens[:, : length + 1] == tokens[:, -2:-1]).int().argmax(1) + 1
+
+    def _among_words(self, rng: np.random.Generator, keys: Ids, values: Ids, length: int) -> Ids:
+        context = self._words(rng, len(keys), length)
         # Choose places as if a pair were one token, then make room for each value.
-        places = np.sort(distinct(rng, rows, self.pairs, length - self.pairs), 1)
+        places = np.sort(distinct(rng, len(keys), self.pairs, length - self.pairs), 1)
         places += np.arange(self.pairs)
         np.put_along_axis(context, places, keys, 1)
         np.put_along_axis(context, places + 1, values, 1)
+        return context
 
-        bos, recall = np.full((rows, 1), BOS), np.full((rows, 1), RECALL)
-        tokens = np.hstack([bos, context, recall, questions(rng, keys, values, queries)])
-        answers = [("recall", position) for position in range(length + 3, tokens.shape[1], 2)]
-        return Examples(torch.from_numpy(tokens), answers)
+    def _among_decoys(self, rng: np.random.Generator, keys: Ids, values: Ids, length: int) -> Ids:
+        rows, (slots, spare) = len(keys), divmod(length, 2)
+        which = self.pairs + rng.integers(self.decoys, size=(rows, slots))
+        np.put_along_axis(which, distinct(rng, rows, self.pairs, slots), np.arange(self.pairs), 1)
+        pairs = np.stack([np.take_along_axis(x, which, 1) for x in (keys, values)], -1)
+        return np.hstack([self._words(rng, rows, spare), pairs.reshape(rows, -1)])
+
+    def _words(self, rng: np.random.Generator, rows: int, count: int) -> Ids:
+        weights = 1 / np.arange(1, self.fillers + 1)
+        words = rng.choice(self.fillers, (rows, count), p=weights / weights.sum())
+        return FIRST_KEY + self.keys + self.values + words

@@ -7,12 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
 from lengthwise.data import tokenising
 from lengthwise.data.documents import TextFiles, Texts
 from lengthwise.data.hub import Dataset
+from lengthwise.data.records import Reading
 from lengthwise.data.shards import Shards, ShardWriter, cached
 from lengthwise.data.tokenizer import SMALLEST_VOCABULARY, Encoder, load_tokenizer, train_tokenizer
 from lengthwise.data.windows import Windows
@@ -23,7 +24,21 @@ from lengthwise.settings import Paths, Settings
 TOKENIZER_SAMPLE = 200_000_000  # characters
 
 
-class TextData(Settings):
+class ReadingSettings(Settings):
+    column: str | None = Field(default=None, min_length=1)  # of records; None finds it
+    encoding: str | None = None  # of files that are not Unicode
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"there is no encoding {name!r}. Try cp1252 or latin-1.") from None
+        return name
+
+
+class TextData(ReadingSettings):
     task: Literal["text"] = "text"
     paths: Paths = []
     dataset: Dataset | None = None  # read when there are no paths
@@ -43,11 +58,13 @@ class TextData(Settings):
     def check_length(self, length: int) -> None:
         """Text has windows of every length."""
 
-    def open(self) -> TextFiles | Dataset:
-        text = TextFiles.find(self.paths) if self.paths else self.dataset
+    def open(self) -> tuple[TextFiles | Dataset, TextFiles | None]:
+        """The text to train on, and any that is named for validation."""
+        reading = Reading(self.column, self.encoding)
+        text = TextFiles.find(self.paths, reading) if self.paths else self.dataset
         if text is None:
             raise UserError("This recipe trains on text. Pass --data with a text file or a folder.")
-        return text
+        return text, TextFiles.find(self.validation, reading) if self.validation else None
 
 
 @dataclass(frozen=True)
@@ -60,8 +77,7 @@ class Corpus:
 
 def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
     """Tokenise once. The same text and tokenizer later find their shards in the cache."""
-    text = data.open()
-    validation_files = TextFiles.find(data.validation) if data.validation else None
+    text, validation_files = data.open()
     share = 0 if validation_files else data.holdout
     key = f"{text.fingerprint} {share}"
     if tokenizer is None:
@@ -101,5 +117,7 @@ def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: 
     def build(draft: Path) -> None:
         note(f"Training a tokenizer of {data.vocab_size:,} tokens.")
         train_tokenizer(sample(), data.vocab_size).save_pretrained(draft)
+        if isinstance(text, TextFiles):
+            text.check_unchanged()
 
     return str(cached("tokenizer", (key, data.vocab_size), build))

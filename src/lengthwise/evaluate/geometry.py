@@ -12,8 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lengthwise.data.batches import generator
+from lengthwise.data.recall import RecallTask
 from lengthwise.evaluate import keys
 from lengthwise.evaluate.haystack import Haystack, Prompt
+from lengthwise.evaluate.reader import Reader
 from lengthwise.ops.precision import unit
 from lengthwise.progress import track
 from lengthwise.runs import intervals
@@ -23,6 +26,8 @@ TASK = "geometry"
 RANK = 16
 LENGTHS = [1024]
 EXAMPLES = 20
+RECALL_EXAMPLES = 100
+RECALL_RANK = 4  # A few dozen distinct tokens would all lie within 16 directions.
 
 
 def prompts(
@@ -36,18 +41,43 @@ def prompts(
 def score(
     haystack: Haystack, lengths: list[int], depths: list[float], limit: int | None
 ) -> list[Score]:
+    """On needles in text."""
+    total = sum(lengths) * (limit or EXAMPLES)
+    return _score(haystack.reader, prompts(haystack, lengths, depths, limit), total, RANK)
+
+
+def score_recall(
+    reader: Reader, task: RecallTask, lengths: list[int], limit: int | None = None
+) -> list[Score]:
+    """On generated recall, where the needle is the pair that is asked for."""
+    count = min(limit or RECALL_EXAMPLES, RECALL_EXAMPLES)
+
+    def drawn() -> Iterator[Prompt]:
+        for length in lengths:
+            tokens = task.draw(generator("probe", 0, length), count, length, queries=1).tokens
+            places = task.asked_positions(tokens, length).tolist()
+            for (*row, value), at in zip(tokens.tolist(), places, strict=True):
+                text, needle = range(1, length + 1), range(at - 1, at + 1)
+                yield Prompt(row, str(value), text, needle, needle[1:])
+
+    # The row also holds two markers and the query.
+    scores = _score(reader, drawn(), count * (sum(lengths) + 3 * len(lengths)), RECALL_RANK)
+    return [s.model_copy(update={"length": (s.length or 0) - 3}) for s in scores]
+
+
+def _score(reader: Reader, examples: Iterator[Prompt], tokens: int, rank: int) -> list[Score]:
     """Each figure for each head, and for each layer as the mean of its heads."""
     found: dict[tuple[int, int, str, str], list[list[float]]] = defaultdict(list)
-    with track(TASK, sum(lengths) * (limit or EXAMPLES)) as advance:
-        for prompt in prompts(haystack, lengths, depths, limit):
-            for number, layer in keys.record(haystack.reader, prompt.tokens).items():
-                for (metric, which), by_head in measure(layer, prompt).items():
+    with track(TASK, tokens) as advance:
+        for prompt in examples:
+            for number, layer in keys.record(reader, prompt.tokens).items():
+                for (metric, which), by_head in measure(layer, prompt, rank).items():
                     found[len(prompt.tokens), number, metric, which].append(by_head.tolist())
             advance(len(prompt.tokens), "")
 
     scores = []
-    for (length, number, metric, which), examples in found.items():
-        values = np.array(examples)
+    for (length, number, metric, which), rows in found.items():
+        values = np.array(rows)
         for head, column in enumerate([values.mean(1), *values.T]):
             parts: Condition = {"keys": which, "layer": number, "head": head}
             condition = {name: part for name, part in parts.items() if part}
@@ -65,11 +95,11 @@ def score(
     return scores
 
 
-def measure(layer: keys.Layer, prompt: Prompt) -> dict[tuple[str, str], Tensor]:
+def measure(layer: keys.Layer, prompt: Prompt, rank: int = RANK) -> dict[tuple[str, str], Tensor]:
     """One prompt's figures for each head, by metric and by which keys they are of."""
     assert layer.keys is not None
     unit_keys, groups = unit(layer.keys.cpu().double()), _groups(prompt)
-    shares = alignments(unit_keys, prompt.text)
+    shares = alignments(unit_keys, prompt.text, rank)
     means = {name: shares[places].mean(0) for name, places in groups.items() if places}
     found = {("alignment", name): mean for name, mean in means.items()}
     for name in ("unique", "span"):
@@ -83,12 +113,12 @@ def measure(layer: keys.Layer, prompt: Prompt) -> dict[tuple[str, str], Tensor]:
     return found
 
 
-def alignments(unit_keys: Tensor, text: range) -> Tensor:
-    """[T, H], for keys [T, H, K]. Heads of under 32 channels use half their eigenvectors."""
+def alignments(unit_keys: Tensor, text: range, rank: int = RANK) -> Tensor:
+    """[T, H], for keys [T, H, K]. At most half of the eigenvectors are taken."""
     centred = unit_keys - unit_keys[text.start : text.stop].mean(0)
     inside = centred[text.start : text.stop]
     vectors = torch.linalg.eigh(torch.einsum("thk,thl->hkl", inside, inside)).eigenvectors
-    top = vectors[..., -max(1, min(RANK, unit_keys.shape[-1] // 2)) :]
+    top = vectors[..., -max(1, min(rank, unit_keys.shape[-1] // 2)) :]
     along = torch.einsum("thk,hkr->thr", centred, top).square().sum(-1)
     return along / centred.square().sum(-1).clamp(min=1e-30)
 

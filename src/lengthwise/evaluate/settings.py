@@ -1,25 +1,28 @@
 """The `eval` section of a recipe, and the changes that can be made to a model at test time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from lengthwise.data.text import ReadingSettings
 from lengthwise.errors import UserError
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.nn import Attention
+from lengthwise.nn import CCQ, Attention
+from lengthwise.nn.linear_mixer import LinearMixer
 from lengthwise.ops.backends import BackendName
 from lengthwise.runs.results import Condition
-from lengthwise.settings import Settings
+from lengthwise.settings import Length, Settings
 
 
 class Changes(Settings):
     """What is None stays as it was trained. The rest goes into each score's `condition`."""
 
     ccq: bool | None = None
+    strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
     attention: bool | None = None
     temperature: PositiveFloat | None = None  # divides the attention scores
 
@@ -40,6 +43,8 @@ class Changes(Settings):
         layers = {m: m.temperature for m in model.modules() if isinstance(m, Attention)}
         if not layers and (self.temperature is not None or self.attention is not None):
             raise UserError("This model has no attention layer to change.")
+        if self.ccq is False and self.strength is not None:
+            raise UserError("strength has no effect while ccq is off. Set only one of them.")
         if self.ccq is not None:
             model.set_ccq(self.ccq)
         if self.attention is not None:
@@ -47,13 +52,31 @@ class Changes(Settings):
         for layer, temperature in layers.items():
             layer.temperature = self.temperature or temperature
         try:
-            yield
+            with nullcontext() if self.strength is None else _fixed(model, self.strength):
+                yield
         finally:
             if self.ccq is not None:
                 model.set_ccq(ccq)
             model.set_attention(attention)
             for layer, temperature in layers.items():
                 layer.temperature = temperature
+
+
+@contextmanager
+def _fixed(model: LengthwiseForCausalLM, strength: float) -> Iterator[None]:
+    """Every linear layer corrects its queries with this λ, whatever it was trained with."""
+    own = {mixer: mixer.ccq for mixer in model.modules() if isinstance(mixer, LinearMixer)}
+    if not own:
+        raise UserError("This model has no linear-attention layer to give a strength.")
+    for mixer, ccq in own.items():
+        centered = ccq is None or ccq.centered
+        mixer.ccq = CCQ(mixer.num_heads, mixer.key_size, centered=centered, strength=strength)
+        mixer.ccq.backend = mixer.backend
+    try:
+        yield
+    finally:
+        for mixer, ccq in own.items():
+            mixer.ccq = ccq
 
 
 class Options(Changes):
@@ -64,7 +87,7 @@ class Options(Changes):
     backend: BackendName | None = None
 
 
-class EvalOptions(Options):
+class EvalOptions(Options, ReadingSettings):
     """What ``lengthwise eval --set`` takes."""
 
     max_length: PositiveInt | None = None  # caps a prompt of lm-eval's with its answer
@@ -79,7 +102,7 @@ class EvalOptions(Options):
 
 
 class EvalSettings(Settings):
-    lengths: list[PositiveInt] | None = None  # None is 1, 2, 4 and 8 times the training length
+    lengths: list[Length] | None = None  # None is 1, 2, 4 and 8 times the training length
     limit: PositiveInt | None = None
     conditions: list[Changes] = Field(default=[Changes()], min_length=1)
     probes: bool = False

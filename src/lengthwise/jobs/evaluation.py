@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from lengthwise import hardware
 from lengthwise.data.task import Task
 from lengthwise.data.tokenizer import load_tokenizer
 from lengthwise.errors import UserError, suggest
-from lengthwise.evaluate import accuracy, perplexity, probes
+from lengthwise.evaluate import perplexity
 from lengthwise.evaluate.benchmarks import AVERAGED, averages
 from lengthwise.evaluate.reader import TextReader
 from lengthwise.evaluate.settings import EvalOptions, EvalSettings
@@ -94,9 +93,10 @@ def evaluate(
             folder.update_info(arm=arm, unit=recipe.data.unit if recipe else "tokens", **machine)
         for condition, score in work:
             scores += scoring.label(score(), arm, seed, {**condition, **options.condition})
-            results.add(folder.results, scores)
             # A suite's tasks may have been scored by several commands.
-            results.add(folder.results, means := averages(results.read(folder.results)))
+            merged = {s.identity: s for s in [*results.read(folder.results), *scores]}
+            means = averages(list(merged.values()))
+            results.add(folder.results, [*scores, *means])
         tasks_run = {score.task for score in scores}
         scores += [mean for mean in means if tasks_run & AVERAGED[mean.task].keys()]
         note(f"Report: {report(folder.path)}")
@@ -126,9 +126,7 @@ def _generated(
     limit: int | None,
 ) -> list[Work]:
     """Check all that was asked for, before any of it runs."""
-    jobs = {own.task: partial(accuracy.score, model, own, lengths, limit)}
-    if probes.applies(own):
-        jobs["probes"] = partial(probes.score, model, own, lengths, training_length, limit)
+    jobs = scoring.generated(model, own, training_length, lengths, limit)
     for task in tasks:
         if task not in jobs:
             raise UserError(f"This model cannot be scored on {task!r}. {suggest(task, jobs)}")

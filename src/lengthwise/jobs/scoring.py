@@ -1,15 +1,17 @@
 """What the jobs share when they open, describe and score a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from lengthwise import hardware
+from lengthwise.data.recall import RecallTask
 from lengthwise.data.task import Task
 from lengthwise.data.text import Corpus
 from lengthwise.errors import UserError
-from lengthwise.evaluate import accuracy, perplexity, probes
+from lengthwise.evaluate import accuracy, geometry, perplexity, probes
 from lengthwise.evaluate.reader import Reader
 from lengthwise.evaluate.settings import Options
 from lengthwise.hardware import Precision
@@ -74,6 +76,22 @@ def label(scores: Iterable[Score], arm: str, seed: int | None, condition: Condit
     ]
 
 
+def generated(
+    model: LengthwiseForCausalLM,
+    task: Task,
+    training_length: int,
+    lengths: list[int],
+    limit: int | None,
+) -> dict[str, Callable[[], list[Score]]]:
+    """The ways to score a model of a generated task, by name: its accuracy, and its probe."""
+    jobs = {task.task: partial(accuracy.score, model, task, lengths, limit)}
+    if probes.applies(task):
+        jobs["probes"] = partial(probes.score, model, task, lengths, training_length, limit)
+    if isinstance(task, RecallTask):
+        jobs[geometry.TASK] = partial(geometry.score_recall, Reader(model), task, lengths, limit)
+    return dict(jobs)
+
+
 def score_run(model: LengthwiseForCausalLM, recipe: Recipe, data: Corpus | Task) -> list[Score]:
     """The scores that a recipe's `eval` section asks for."""
     lengths, limit, scores = recipe.eval_lengths, recipe.eval.limit, []
@@ -91,8 +109,8 @@ def score_run(model: LengthwiseForCausalLM, recipe: Recipe, data: Corpus | Task)
                     found = perplexity.score(Reader(model), data.validation, [error.longest], limit)
                     note(f"The validation text is short: scored at {error.longest} tokens.")
             else:
-                found = accuracy.score(model, data, lengths, limit)
-                if recipe.eval.probes:
-                    found += probes.score(model, data, lengths, recipe.training_length, limit)
+                jobs = generated(model, data, recipe.training_length, lengths, limit)
+                wanted = jobs if recipe.eval.probes else [data.task]
+                found = [score for name in wanted for score in jobs[name]()]
         scores += label(found, recipe.label, recipe.seed, condition)
     return scores

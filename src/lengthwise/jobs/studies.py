@@ -1,7 +1,6 @@
 """``lengthwise study`` and ``lengthwise demo``."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 
 from lengthwise import hardware
 from lengthwise.data import TextData
-from lengthwise.data.documents import TextFiles
 from lengthwise.errors import StudyError, UserError
 from lengthwise.files import PathLike, write_text
 from lengthwise.jobs.reporting import report
@@ -17,7 +15,6 @@ from lengthwise.jobs.training import check_folder
 from lengthwise.jobs.workers import run_all
 from lengthwise.progress import note
 from lengthwise.recipe import loading
-from lengthwise.recipe.files import locate
 from lengthwise.recipe.loading import Overrides
 from lengthwise.recipe.schema import Recipe
 from lengthwise.runs import results
@@ -41,7 +38,9 @@ def study(
     Calling it again resumes. The arguments that `train` also takes apply to every arm.
 
     Args:
-        arms: Only these. Others that are already in the folder stay in the report.
+        arms: Only these, by name or by a pattern such as ``"gla-*"``. Others that are already in
+            the folder stay in the report.
+        data: The text of those arms that train on text.
         seed: Only this one.
         workers: Runs at a time. Defaults to one for each core, or to one on an accelerator.
 
@@ -53,7 +52,8 @@ def study(
     if workers is not None and workers < 1:
         raise UserError(f"--workers must be at least 1, got {workers}.")
     overrides = Overrides(data, steps, seed, changes or {})
-    recipes = _members(recipe, [arms] if isinstance(arms, str) else list(arms), overrides)
+    recipes = loading.members(recipe, [arms] if isinstance(arms, str) else list(arms), overrides)
+    _check_text(recipes)
     top = RunFolder(Path("runs", recipes[0].name) if out is None else out)
     with top.locked():
         if top.info.exists() or top.recipe.exists() or (top.results.exists() and not top.members()):
@@ -81,27 +81,16 @@ def study(
     return top.path
 
 
-def demo(*, out: PathLike | None = None) -> Path:
+def demo(*, out: PathLike | None = None, steps: int | None = None) -> Path:
     """Run the study of the preset `demo`, which needs no data and no download."""
-    return study("demo", out=out)
+    return study("demo", out=out, steps=steps)
 
 
-def _members(source: PathLike, arms: list[str], overrides: Overrides) -> list[Recipe]:
-    plan, named_arm = loading.study(source, overrides), locate(source)[1]
-    chosen: list[str | None] = [*(arms or ([named_arm] if named_arm else plan.arms))]
-    seeds = plan.seeds if plan.seeds and overrides.seed is None else [overrides.seed]
-    recipes = [
-        loading.load(source, replace(overrides, seed=seed), arm)
-        for seed in dict.fromkeys(seeds)
-        for arm in dict.fromkeys(chosen or [None])
-    ]
-    # Missing text would fail in every run, and only after each had claimed its folder.
+def _check_text(recipes: list[Recipe]) -> None:
+    """Missing text would fail in every run, and only after each had claimed its folder."""
     for text in {r.data.model_dump_json(): r.data for r in recipes}.values():
         if isinstance(text, TextData):
             text.open()
-            if text.validation:
-                TextFiles.find(text.validation)
-    return recipes
 
 
 def _claim(folder: RunFolder, recipe: Recipe) -> bool:

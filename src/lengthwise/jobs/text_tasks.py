@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from lengthwise.data.documents import TextFiles, Texts
+from lengthwise.data.records import Reading
 from lengthwise.data.shards import Shards
 from lengthwise.data.text import prepare_scored
 from lengthwise.errors import UserError, suggest
@@ -98,7 +99,7 @@ class TextTasks:
     def _open(self, path: Path) -> TextFiles | Texts:
         """The name of a LongBench task stands for its documents."""
         if str(path) not in benchmarks.LONGBENCH or path.exists():
-            return TextFiles.find([path])
+            return TextFiles.find([path], Reading(self.options.column, self.options.encoding, ""))
         from lengthwise.evaluate.harness import tasks
 
         rows = tasks.load(str(path), self.benchmarks).eval_docs

@@ -28,14 +28,15 @@ from lengthwise.recipe.schema import Recipe
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from lengthwise.settings import differences
-from lengthwise.train import ranks
+from lengthwise.train import memory, ranks
 from lengthwise.train.loop import Trainer
 
 # These may change when a run resumes. The text is checked by its content instead of its paths.
 ADJUSTABLE = (
-    *("name", "eval.", "data.paths", "train.micro_batch_size", "train.precision", "train.device"),
-    *("train.backend", "train.gradient_checkpointing", "train.log_every", "train.validate_every"),
-    *("train.checkpoint_every", "train.parallel", "train.trackers"),
+    *("name", "eval.", "data.paths", "data.column", "data.encoding", "train.micro_batch_size"),
+    *("train.precision", "train.device", "train.backend", "train.gradient_checkpointing"),
+    *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.parallel"),
+    "train.trackers",
 )
 
 
@@ -153,12 +154,13 @@ def _prepare(recipe: Recipe) -> tuple[LengthwiseForCausalLM, Corpus | Task]:
         if start:
             note(f"Starting from {start}: the layers are its own, not the recipe's.")
             model = load_model(start)
+            memory.check_fits(model.config, recipe.train)
             scoring.check_vocabulary(model, vocabulary)
         else:
             shape = settings.model_dump(include=set(Architecture.model_fields))
-            model = LengthwiseForCausalLM(
-                LengthwiseConfig(vocab_size=vocabulary, **shape, **tokens)
-            )
+            config = LengthwiseConfig(vocab_size=vocabulary, **shape, **tokens)
+            memory.check_fits(config, recipe.train)
+            model = LengthwiseForCausalLM(config)
         if settings.add_ccq is not False:
             model.add_ccq(**({} if settings.add_ccq is True else settings.add_ccq))
     model.config.training_length = max(recipe.training_length, model.config.training_length or 0)

@@ -1,35 +1,74 @@
-"""Runs the members of a study side by side, each in a process of its own."""
+"""Runs the members of a study side by side, on a few processes."""
 
+import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import IO, cast
 
 from lengthwise.progress import note, track
 from lengthwise.runs import metrics
 from lengthwise.runs.folder import RunFolder
 
-SECONDS_BETWEEN_POLLS = 0.5
+SECONDS_BETWEEN_POLLS = 0.2
+THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+class _Worker:
+    """The study's end of `jobs.worker`."""
+
+    def __init__(self, threads: int) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-m", "lengthwise.jobs.worker"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, **dict.fromkeys(THREAD_LIMITS, str(threads))},
+        )
+        self._orders, self._answers = (
+            cast(IO[bytes], pipe) for pipe in (self.process.stdin, self.process.stdout)
+        )
+        os.set_blocking(self._answers.fileno(), False)
+
+    def start(self, folder: RunFolder) -> None:
+        with suppress(BrokenPipeError):  # `status` tells of its death.
+            self._orders.write(f"{json.dumps(str(folder.path))}\n".encode())
+
+    def status(self) -> int | None:
+        """None while the run goes on, and 0 once it is done."""
+        return 0 if self._answers.read(1) else self.process.poll()
+
+    def stop(self) -> None:
+        self._orders.close()
+
+    def wait(self) -> None:
+        self.process.wait()
+        self._answers.close()
 
 
 def run_all(steps: dict[RunFolder, int], workers: int, threads: int) -> dict[RunFolder, str]:
     """Train each folder's recipe, of so many steps. Returns why each run that failed did."""
-    waiting = sorted(steps, key=lambda folder: steps[folder])  # The longest starts first.
-    running: dict[RunFolder, subprocess.Popen[bytes]] = {}
+    waiting = sorted(steps, key=lambda folder: -steps[folder])  # The longest starts first.
+    started: list[_Worker] = []
+    running: dict[RunFolder, _Worker] = {}
     done = {folder: metrics.last_step(folder.metrics) for folder in steps}
     failures = {}
     with ExitStack() as stack:
         advance = stack.enter_context(track("Study", sum(steps.values()), sum(done.values())))
-        stack.callback(_stop, running)
+        stack.callback(_stop, started)
         while waiting or running:
             while waiting and len(running) < workers:
-                folder = waiting.pop()
-                running[folder] = _start(folder, threads)
+                idle = [w for w in started if w not in running.values() and w.status() is None]
+                if not idle:
+                    started += (idle := [_Worker(threads)])
+                running[folder := waiting.pop(0)] = idle[0]
+                idle[0].start(folder)
             time.sleep(SECONDS_BETWEEN_POLLS)
-            for folder, process in list(running.items()):
+            for folder, worker in list(running.items()):
                 step = metrics.last_step(folder.metrics)
-                if (status := process.poll()) is not None:
+                if (status := worker.status()) is not None:
                     del running[folder]
                     step = steps[folder]
                     if status:
@@ -46,25 +85,15 @@ def _name(folder: RunFolder) -> str:
     return f"{folder.path.parent.name}/{folder.path.name}"
 
 
-def _start(folder: RunFolder, threads: int) -> subprocess.Popen[bytes]:
-    command = ["-m", "lengthwise", "train", str(folder.recipe), "--out", str(folder.path)]
-    limits = dict.fromkeys(
-        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)
-    )
-    with folder.log.open("wb") as log:
-        return subprocess.Popen(
-            [sys.executable, *command], stdout=log, stderr=log, env={**os.environ, **limits}
-        )
-
-
 def _cause(folder: RunFolder, status: int) -> str:
-    lines = folder.log.read_text("utf-8", "replace").strip().splitlines()
+    log = folder.log.read_text("utf-8", "replace") if folder.log.is_file() else ""
+    lines = log.strip().splitlines()
     return lines[-1] if lines and status > 0 else f"It ended with status {status}."
 
 
-def _stop(running: dict[RunFolder, subprocess.Popen[bytes]]) -> None:
-    """Each run saves a checkpoint before it goes."""
-    for process in running.values():
-        process.terminate()
-    for process in running.values():
-        process.wait()
+def _stop(workers: list[_Worker]) -> None:
+    """Each saves a checkpoint before it goes."""
+    for worker in workers:
+        worker.stop()
+    for worker in workers:
+        worker.wait()

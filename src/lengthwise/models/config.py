@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from lengthwise.errors import UserError, check_version, suggest
 from lengthwise.models.layers import blocks, check_layers
 from lengthwise.nn.basics import INIT_STD
-from lengthwise.settings import Settings, validate
+from lengthwise.settings import Settings, Size, validate
 
 FORMAT_VERSION = 1
 
@@ -26,9 +26,9 @@ _FRAMEWORK_KEYS = {
 class Architecture(Settings):
     """The shape of a model, apart from its vocabulary."""
 
-    hidden_size: PositiveInt = 256
+    hidden_size: Size = 256
     layers: list[Any] = [{"mixer": "gated_deltanet", "repeat": 4}]
-    intermediate_size: PositiveInt | None = None
+    intermediate_size: Size | None = None
     norm_eps: PositiveFloat = 1e-6
     init_std: PositiveFloat = INIT_STD
     embedding_std: PositiveFloat = INIT_STD

@@ -24,6 +24,8 @@ MIXERS: dict[str, type[Mixer[Any]]] = {
 # The model gives these to every mixer that takes them.
 SHARED = ("hidden_size", "norm_eps")
 
+MOST_BLOCKS = 1024
+
 Entry = dict[str, Any]
 
 
@@ -65,7 +67,17 @@ def check_layers(layers: object, hidden_size: int, where: str = "layers") -> lis
     """A checked copy of a layer list, holding the keys that were given."""
     if not isinstance(layers, list | tuple) or not layers:
         raise UserError(f"{where} must be a list of at least one layer, got {layers!r}.")
-    return [_check_entry(entry, hidden_size, f"{where}.{i}") for i, entry in enumerate(layers)]
+    checked, count = [], 0
+    for i, entry in enumerate(layers):
+        checked.append(_check_entry(entry, hidden_size, f"{where}.{i}"))
+        if (count := count + _count(checked[-1])) > MOST_BLOCKS:
+            raise UserError(f"{where} has over {MOST_BLOCKS:,} blocks, with its repeats.")
+    return checked
+
+
+def _count(entry: Entry) -> int:
+    inner = [_count(part) for stack in entry.get("parallel", []) for part in stack]
+    return int(entry.get("repeat", 1)) * (sum(inner) or 1)
 
 
 def _check_entry(entry: object, hidden_size: int, where: str) -> Entry:
@@ -86,6 +98,8 @@ def _check_entry(entry: object, hidden_size: int, where: str) -> Entry:
             mixer = build_mixer(block, hidden_size, 1e-6)
     except ValueError as error:
         raise UserError(f"{where}: {error}.") from None
+    except (RuntimeError, TypeError, OverflowError):
+        raise UserError(f"{where} is too large for any tensor to hold.") from None
     if block.get("zero_init") and not (
         block.get("residual", True) and hasattr(mixer, mixer.output_name)
     ):

@@ -210,10 +210,10 @@ def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tens
     dtype = torch.float32 if q.device.type == "mps" else torch.float64
     frequencies = theta ** -(torch.arange(half, device=q.device, dtype=dtype) / half)
     angles = positions[:, :, None, None] * frequencies
+    cos, sin = (x.to(state_dtype(q.dtype)) for x in (angles.cos(), angles.sin()))
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def turn(x: Tensor) -> Tensor:
-        a, b = widen(x).chunk(2, -1)
-        cos, sin = angles.cos().to(a), angles.sin().to(a)
-        return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
+        return (widen(x) * cos + widen(x).roll(half, -1) * sin).to(x.dtype)
 
     return turn(q), turn(k)

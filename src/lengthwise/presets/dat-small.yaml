@@ -49,7 +49,7 @@ study:
     parallel: &parallel {model.layers: [{parallel: [[*plain-lstm], [*attention]]}]}
     parallel-delayed: {<<: [*parallel, *delayed]}
 
-    modulo-hybrid-block: &modulo {data.task: modulo_only}
+    modulo-hybrid-block: &modulo {data.task: modulo_only, study.seeds: [0]}
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer: {<<: [*modulo, *transformer]}
     modulo-attention-after-lstm: {<<: [*modulo, *attention-after-lstm]}
@@ -57,7 +57,12 @@ study:
     modulo-sandwich: {<<: [*modulo, *sandwich]}
     modulo-parallel: {<<: [*modulo, *parallel]}
 
-    recall-hybrid-block: &recall {data.task: recall_only, train.curriculum.metric: recall_accuracy}
+    recall-hybrid-block: &recall
+      data.task: recall_only
+      study.seeds: [0]
+      train.steps: 3000  # Recall is learnt far sooner than the sum.
+      train.phases.0.steps: 1350
+      train.curriculum.metric: recall_accuracy
     recall-lstm: {<<: [*recall, *lstm]}
     recall-transformer: {<<: [*recall, *transformer]}
     recall-attention-after-lstm: {<<: [*recall, *attention-after-lstm]}

@@ -7,10 +7,11 @@ from typing import Any
 from lengthwise import presets
 from lengthwise.errors import UserError, check_version
 from lengthwise.files import PathLike
-from lengthwise.settings import merge, parse_yaml
+from lengthwise.settings import merge
+from lengthwise.yaml_text import LARGEST_TEXT, parse_yaml
 
 FORMAT_VERSION = 1
-LARGEST_FILE = 2**20
+LONGEST_CHAIN = 16  # of recipes that extend one another
 
 
 def locate(source: PathLike) -> tuple[Path, str | None]:
@@ -28,9 +29,10 @@ def locate(source: PathLike) -> tuple[Path, str | None]:
 def read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"The recipe {path} extends itself.")
-    if path.stat().st_size > LARGEST_FILE:
-        raise UserError(f"{path} is too large for a recipe. The limit is 1 MiB.")
-    values = parse_yaml(path.read_bytes(), path)
+    if len(children) > LONGEST_CHAIN:
+        raise UserError(f"{children[0]} extends a chain of over {LONGEST_CHAIN} recipes.")
+    with path.open("rb") as file:
+        values = parse_yaml(file.read(LARGEST_TEXT + 1), path)
     if not isinstance(values, dict):
         raise UserError(
             f"{path} must hold a recipe's sections, as in `lengthwise presets lm-tiny`."

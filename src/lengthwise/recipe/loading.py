@@ -3,8 +3,9 @@
 Later wins: what the file extends, the file, the arm, and then the caller's changes.
 """
 
+import fnmatch
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from lengthwise.files import PathLike, path_list
 from lengthwise.recipe.files import locate, read
 from lengthwise.recipe.schema import Recipe, Study
 from lengthwise.settings import apply_changes, validate
+
+MOST_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,26 @@ def load(source: PathLike, overrides: Overrides | None = None, arm: str | None =
     if overrides.steps is None:
         return recipe
     return recipe.model_copy(update={"train": recipe.train.scaled(overrides.steps)})
+
+
+def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list[Recipe]:
+    """A study's runs: the arms that fit a pattern, or else all, each on each of its seeds."""
+    arms, named_arm = study(source, overrides).arms, locate(source)[1]
+    patterns = patterns or ([named_arm] if named_arm else list(arms))
+    # A pattern that fits nothing is kept, for `load` to refuse by name.
+    chosen = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
+    count = len(set(chosen) or [None]) * len(study(source, overrides).seeds or [None])
+    if count > MOST_RUNS:
+        raise UserError(f"This study has {count:,} runs, and the limit is {MOST_RUNS:,}.")
+    bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen or [None]}
+    on_text = [arm for arm, recipe in bare.items() if isinstance(recipe.data, TextData)]
+    recipes = []
+    for arm, recipe in bare.items():
+        data = overrides.data if arm in on_text or not on_text else None
+        seeds = recipe.study.seeds if overrides.seed is None else None
+        for seed in dict.fromkeys(seeds or [recipe.seed]):
+            recipes.append(load(source, replace(overrides, seed=seed, data=data), arm))
+    return recipes
 
 
 def study(source: PathLike, overrides: Overrides) -> Study:

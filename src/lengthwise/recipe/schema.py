@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from lengthwise.data import DataSettings, PairsTask, TextData
+from lengthwise.data import DataSettings, TextData
 from lengthwise.errors import UserError, suggest
 from lengthwise.evaluate.settings import EvalSettings
 from lengthwise.models.config import Architecture
@@ -14,8 +13,9 @@ from lengthwise.nn.curvature import CCQOptions
 from lengthwise.recipe.files import FORMAT_VERSION
 from lengthwise.settings import Settings
 from lengthwise.train.settings import TrainSettings
+from lengthwise.yaml_text import format_yaml
 
-ArmName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]*$")]  # also a folder's
+ArmName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}$")]  # also a folder's
 Seed = Annotated[NonNegativeInt, Field(lt=2**63)]
 
 
@@ -58,8 +58,10 @@ class Recipe(Settings):
             if goal.metric not in data.metrics:
                 hint = suggest(goal.metric, data.metrics)
                 raise UserError(f"Validation on this data has no metric {goal.metric!r}. {hint}")
-        if self.eval.probes and not isinstance(data, PairsTask):
-            raise UserError("eval.probes needs the task joint, modulo_only or recall_only.")
+        if self.eval.probes and isinstance(data, TextData):
+            raise UserError(
+                "eval.probes needs a generated task. On text, use: eval --task geometry"
+            )
         return self
 
     @property
@@ -80,4 +82,4 @@ class Recipe(Settings):
         return self.model_dump(mode="json", exclude={"study": True, "model": unused})
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.resolved(), sort_keys=False, allow_unicode=True)
+        return format_yaml(self.resolved())

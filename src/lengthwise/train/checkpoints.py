@@ -29,6 +29,8 @@ def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> N
     files = {name: sharding.collect(tensors, writes) for name, tensors in parts}
     if not writes:
         return
+    if not all(x.isfinite().all() for tensors in files.values() for x in tensors.values()):
+        raise not_finite("A weight or its momentum", position.step)
     with new_folder(path) as draft:
         for name, tensors in files.items():
             try:
@@ -44,6 +46,13 @@ def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> N
         write_json(draft / STATE, state)
     for old in [other for other in _newest_first(folder) if other.name <= path.name][KEPT:]:
         shutil.rmtree(old)
+
+
+def not_finite(what: str, step: int) -> UserError:
+    return UserError(
+        f"{what} is not finite at step {step}. The checkpoints are intact. Lower the learning "
+        "rate, and train into another --out."
+    )
 
 
 def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:

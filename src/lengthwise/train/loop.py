@@ -52,7 +52,7 @@ class Trainer:
         for phase in settings.phases:  # A phase that cannot run fails before the first one does.
             self._enter(phase)
         self.forward = self.ranks.prepare(model.requires_grad_(True))
-        self._frozen: set[torch.Tensor] = set()
+        self._frozen: set[torch.Tensor] = set()  # Until `run` enters a phase, nothing is.
         self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
         self.plan = Plan(settings, Position())
 
@@ -178,10 +178,7 @@ class Trainer:
         limit = self.settings.clip or math.inf
         norm = float(sharding.whole(clip_grad_norm_(self.optimizer.parameters.values(), limit)))
         if not math.isfinite(loss + norm):
-            raise UserError(
-                f"The loss or its gradient is not finite at step {position.step + 1}. The "
-                "checkpoints are intact. Lower the learning rate, and train into another --out."
-            )
+            raise checkpoints.not_finite("The loss or its gradient", position.step + 1)
         self.optimizer.step(rates)
         position.step += 1
         row: dict[str, Any] = {"step": position.step, "loss": loss, "phase": plan.phase.name}

@@ -56,16 +56,16 @@ class Muon(torch.optim.Optimizer):
                     self._update(matrices[first : first + count], group)
 
     def _update(self, matrices: list[Any], group: dict[str, Any]) -> None:
-        directions = []
         for matrix in matrices:
-            state = self.state[matrix]
-            if not state:
-                state["momentum"] = torch.zeros_like(matrix)
-            state["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
-            directions.append(matrix.grad.lerp(state["momentum"], group["momentum"]))  # Nesterov
+            if not self.state[matrix]:
+                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+        gradients = [matrix.grad for matrix in matrices]
+        momenta = [self.state[matrix]["momentum"] for matrix in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        directions = torch._foreach_lerp(gradients, momenta, group["momentum"])  # Nesterov
         rows, columns = matrices[0].shape
         rate = group["lr"] * max(1, rows / columns) ** 0.5
         updates = orthogonalize(torch.stack([whole(x) for x in directions]), self.dtype)
-        for matrix, update in zip(matrices, updates, strict=True):
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(sliced(update, matrix), alpha=rate)
+        updates = updates.to(matrices[0].dtype).contiguous()
+        torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(matrices, list(map(sliced, updates, matrices)), alpha=rate)

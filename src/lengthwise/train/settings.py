@@ -8,7 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from lengthwise.errors import UserError
 from lengthwise.hardware import Precision
 from lengthwise.ops.backends import BackendName
-from lengthwise.settings import Settings
+from lengthwise.settings import Length, Settings, Size
+
+MOST_STEPS = 10**8 - 1  # A checkpoint's name has eight digits.
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
@@ -85,17 +87,17 @@ class Phase(Settings):
     attention: bool = True
     curriculum: bool = True  # False trains at the full length, however far the curriculum is
     freeze: list[str] = []  # names of mixers, or patterns of parameter names
-    length: PositiveInt | None = None
+    length: Length | None = None
     lr: PositiveFloat | None = None
     muon_lr: PositiveFloat | None = None
     schedule: Schedule | None = None  # spans this phase, where the section's spans the run
 
 
 class TrainSettings(Settings):
-    steps: PositiveInt = 1000
-    batch_size: PositiveInt = 8  # sequences in a step
+    steps: int = Field(default=1000, gt=0, le=MOST_STEPS)
+    batch_size: Size = 8  # sequences in a step
     micro_batch_size: PositiveInt | None = None  # sequences in one forward pass
-    length: PositiveInt = 512
+    length: Length = 512
     min_length: PositiveInt | None = None  # each step then draws a length from here up
     curriculum: Curriculum | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -138,6 +140,8 @@ class TrainSettings(Settings):
         count = len(self.phases)
         if steps < count:
             raise UserError(f"--steps must be at least {count}, one for each phase, got {steps}.")
+        if steps > MOST_STEPS:
+            raise UserError(f"--steps must be at most {MOST_STEPS:,}, got {steps:,}.")
         phases, planned, start = [], 0, 0
         for index, phase in enumerate(self.phases):
             planned += phase.steps or 0

@@ -1,0 +1,56 @@
+"""What the arms of a study cost, each beside the first: in training, in decoding and in state."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lengthwise.bench import workloads
+from lengthwise.bench.timing import Contest, Work
+from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
+from lengthwise.runs.comparisons import Comparison
+
+PIECE = 512  # tokens that fill the state at a time
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    model: LengthwiseForCausalLM
+    batch: int
+    length: int  # of a training row, in tokens
+    context: int  # the longest scored row, in tokens
+
+
+def compare(arms: list[Arm], rounds: int) -> Iterator[Comparison]:
+    """The first arm also meets itself, which shows the noise."""
+    first = arms[0]
+    their_state = _state(first)
+    for arm in arms:
+        shape = f"{arm.name}, {arm.batch} × {arm.length:,}"
+        steps = [workloads.training(a.model, a.batch, a.length, update=False) for a in (arm, first)]
+        yield Contest("forward and backward", shape, rounds).time(steps[0], first.name, steps[1])
+        shape, state = f"{arm.name}, after {arm.context:,}", _state(arm)
+        ours, theirs = _decoding(arm, state), _decoding(first, their_state)
+        yield Contest("decoding step", shape, rounds).time(ours, first.name, theirs)
+        yield Contest("state", shape, rounds).weigh(state.nbytes, first.name, their_state.nbytes)
+
+
+@torch.inference_mode()
+def _state(arm: Arm) -> LengthwiseCache:
+    cache = LengthwiseCache()
+    for piece in workloads.tokens(arm.model, 1, arm.context).split(PIECE, 1):
+        arm.model.train(False)(piece, cache=cache, logits_to_keep=1)
+    return cache
+
+
+def _decoding(arm: Arm, cache: LengthwiseCache) -> Work:
+    token, model = workloads.tokens(arm.model, 1, 1), arm.model.train(False)
+    states, length = cache.states, cache.length
+
+    @torch.inference_mode()
+    def step() -> None:
+        model(token, cache=cache)
+        cache.states, cache.length = states, length  # so that attention's keys do not pile up
+
+    return step

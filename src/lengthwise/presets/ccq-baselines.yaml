@@ -1,0 +1,7 @@
+# The CCQ paper's seven models by length: equal tokens of your text at 512, and scored to 20,480.
+#
+# Pieces held out of the text are too short for that, so name whole documents in data.validation.
+version: 1
+extends: ccq-tiny
+eval:
+  lengths: [512, 1024, 2048, 4096, 8192, 12288, 16384, 20480]

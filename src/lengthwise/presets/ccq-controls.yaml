@@ -1,0 +1,51 @@
+# Does CCQ gain by its correction at read time, or by training with it? Each backbone's controls.
+#
+# The task is meant to suit CCQ: two decoy pairs fill most of a row, so their keys share a few
+# directions, and 16 needles load heads of 32 channels. It was chosen on seed 100.
+version: 1
+model:
+  hidden_size: 64
+  init_std: 0.06
+  embedding_std: 1.0
+  layers:
+    - mixer: gla
+      num_heads: 2
+      expand_k: 1
+      use_short_conv: true
+      conv_size: 2                # A pair is then written at its value, where the probe looks.
+      gate_logit_normalizer: 256  # With the usual 16, the start of a row fades before it is asked.
+      mlp: false
+data: {task: recall, pairs: 16, decoys: 2, keys: 64, values: 32, fillers: 1, queries: 16}
+train:
+  steps: 1500
+  batch_size: 32
+  length: 96
+  min_length: 32
+  optimizer: {name: muon, muon_lr: 0.01, lr: 0.005, weight_decay: 0.01}
+  log_every: 10
+  validate_every: 100
+  checkpoint_every: 500
+eval:
+  lengths: [32, 96, 192, 384]
+  limit: 500
+  conditions: [{}, {ccq: false}]
+study:
+  seeds: [0, 1, 2]
+  arms:
+    gla: {eval.conditions: [{}, {strength: 0.1}, {strength: 0.5}], eval.probes: true}
+    gla-normalised: {model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
+    gla-ccq: {model.layers.0.ccq: true, eval.probes: true}
+    gla-uncentred: {model.layers.0.ccq: {centered: false}}
+    gla-fixed: {model.layers.0.ccq: {strength: 0.1}}
+    gla-fixed-mean: {model.layers.0.ccq: {strength: 0.5}}
+
+    gdn:
+      <<: &gdn
+        model.layers.0: {mixer: gated_deltanet, num_heads: 2, expand_v: 1, conv_size: 2, mlp: false}
+      eval.conditions: [{}, {strength: 0.1}, {strength: 0.5}]
+      eval.probes: true
+    gdn-normalised: {<<: *gdn, model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
+    gdn-ccq: {<<: *gdn, model.layers.0.ccq: true, eval.probes: true}
+    gdn-uncentred: {<<: *gdn, model.layers.0.ccq: {centered: false}}
+    gdn-fixed: {<<: *gdn, model.layers.0.ccq: {strength: 0.1}}
+    gdn-fixed-mean: {<<: *gdn, model.layers.0.ccq: {strength: 0.5}}

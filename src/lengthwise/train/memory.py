@@ -1,0 +1,54 @@
+"""Refuses a run that cannot fit, before the system would kill it.
+
+The estimates are lower bounds, so that no run that could work is refused.
+"""
+
+import psutil
+import torch
+
+from lengthwise import hardware
+from lengthwise.errors import UserError
+from lengthwise.models import LengthwiseConfig, LengthwiseForCausalLM
+from lengthwise.train import ranks
+from lengthwise.train.settings import TrainSettings
+
+WEIGHT_BYTES = 4
+TRAINING_BYTES = 12  # a weight, its gradient and at least one moment
+ACTIVATION_BYTES = 2
+TOKEN_BYTES = 16  # an input and its target
+
+
+def check_fits(config: LengthwiseConfig, settings: TrainSettings) -> None:
+    with torch.device("meta"):
+        parameters = LengthwiseForCausalLM(config).num_parameters()
+    device, length = hardware.pick_device(settings.device), max(settings.lengths)
+    host = psutil.virtual_memory().total + psutil.swap_memory().total
+    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host
+    shards = ranks.count() if settings.parallel == "fsdp" else 1
+    rows = -(-settings.batch_size // ranks.count())
+    rows = min(rows, settings.micro_batch_size or rows)
+    activations = rows * length * config.hidden_size * config.num_hidden_layers
+
+    model = f"A model of {parameters:,} parameters"
+    narrower = "Lower model.hidden_size, or the number or size of its layers."
+    _check(model, parameters * WEIGHT_BYTES, host, narrower)
+    _check(model, parameters * TRAINING_BYTES // shards, room, narrower)
+    _check(
+        f"A batch of {settings.batch_size:,} × {length:,}",
+        settings.batch_size * length * TOKEN_BYTES,
+        host,
+        "Lower train.batch_size or train.length.",
+    )
+    _check(
+        f"A pass over {rows:,} × {length:,} tokens",
+        activations * ACTIVATION_BYTES,
+        room,
+        "Lower train.micro_batch_size or train.length.",
+    )
+
+
+def _check(what: str, needed: int, room: int, remedy: str) -> None:
+    if needed > room:
+        raise UserError(
+            f"{what} needs over {needed / 1e9:,.0f} GB, and there are {room / 1e9:,.0f}. {remedy}"
+        )

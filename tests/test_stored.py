@@ -1,0 +1,49 @@
+"""What users stored with an earlier format version still opens. Never make `stored/` again.
+
+Each folder there has a finished run with every mixer, its text, and the cache that it filled.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lengthwise import jobs
+from lengthwise.runs import metrics, results
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    monkeypatch.setenv("LENGTHWISE_CACHE", "cache")
+    return Path("run")
+
+
+def scores(run):
+    return {score.identity: score.value for score in results.read(run / "results.jsonl")}
+
+
+def test_it_resumes_from_its_checkpoint_and_shards(run):
+    before, cached = scores(run), sorted(Path("cache").iterdir())
+    losses = [row["loss"] for row in metrics.read(run / "metrics.jsonl")]
+    shutil.rmtree(run / "checkpoints" / "step-00000008")
+    results.write(
+        run / "results.jsonl",
+        [s for s in results.read(run / "results.jsonl") if s.condition["corpus"] == "text"],
+    )
+    jobs.train(run, out=run)
+    assert [row["loss"] for row in metrics.read(run / "metrics.jsonl")] == pytest.approx(
+        losses, 1e-4
+    )
+    assert scores(run) == pytest.approx(before, rel=1e-4, abs=1e-4)
+    assert sorted(Path("cache").iterdir()) == cached
+
+
+def test_its_model_scores_as_it_did_and_its_results_are_reported(run):
+    before = scores(run)
+    again = jobs.evaluate(run, data="text", lengths=[32], limit=4)
+    assert {s.identity: s.value for s in again} == pytest.approx(
+        {s.identity: before[s.identity] for s in again}, rel=1e-4
+    )
+    assert jobs.generate(run, "the cat", max_new_tokens=3).startswith("the cat")
+    assert "Bits per byte" in jobs.report(run).read_text("utf-8")
