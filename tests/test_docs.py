@@ -1,28 +1,75 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import typer
 
+from lengthwise.cli.commands import app
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.recipe import loading
+from tests import small
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(language):
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def examples(language, without=None):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        )
+        for number, code in enumerate(blocks(page, language) if page != without else [])
     ]
 
 
-@pytest.mark.parametrize("code", examples("python"))
+def commands(script):
+    lines = (shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines())
+    return [words[words.index("lengthwise") + 1 :] for words in lines if "lengthwise" in words]
+
+
+def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small.write_corpus(Path("books/train"))
+    small.write_corpus(Path("books/test"), 1, 700)
+    Path("mine.yaml").write_text(*blocks(TUTORIAL, "yaml"))
+    toy = ["model.hidden_size=24", "model.intermediate_size=8", "train.length=16", "eval.limit=1"]
+    toy = ["--steps", "2", *(f"--set={change}" for change in [*toy, "eval.lengths=[16]"])]
+    smaller = {"train": toy, "study": [*toy, "--seed", "0", "--workers", "1"]}
+    smaller["eval"] = ["--limit", "1"]
+    for words in commands("".join(blocks(TUTORIAL, "sh"))):
+        if words[0] != "bench":  # It has no smaller form, and its own tests.
+            app([*words, *smaller.get(words[0], [])], standalone_mode=False)
+    assert all(word in Path("compare.html").read_text("utf-8") for word in ("ccq off", "delayed"))
+    exec(*blocks(TUTORIAL, "python"), {})
+
+
+@pytest.mark.parametrize("script", examples("sh"))
+def test_commands_have_the_options_and_arms_that_they_name(script):
+    for name, *words in commands(script):
+        given = typer.main.get_command(app).commands[name].make_context(name, words)
+        assert not given.args
+        if (recipe := given.params.get("recipe")) and not recipe.endswith(".yaml"):
+            assert loading.members(recipe, list(given.params.get("arm") or []), loading.Overrides())
+
+
+@pytest.mark.parametrize("module", ["", ".nn", ".ops", ".jobs"])
+def test_the_reference_has_every_public_name(module):
+    page = (ROOT / "docs" / "python.md").read_text("utf-8")
+    names = import_module(f"lengthwise{module}").__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []
+
+
+@pytest.mark.parametrize("code", examples("python", without=TUTORIAL))
 def test_python_examples_meet_their_own_assertions(code, tmp_path, monkeypatch):
     assert "assert " in code
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from lengthwise.runs.comparisons import Comparison
 RIVAL = "without CCQ"
 # A token costs the same at any length, and a step of the paper's 4,096 takes minutes on a CPU.
 TRAINING_TOKENS = 512
+DECODING_BATCH = 8
 PREFILL_TOKENS, FEW_LAYERS = 4096, 3
 STEP_TOKENS, LENGTHS = 32768, (2048, 8192, 32768)
 
@@ -21,15 +22,16 @@ def paper_models(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
     allocator.keep_freed_memory()
     yield _training(build, rounds)
     model = build("ccq-1.3b")
+    yield decoding(model, "decoding step", rounds, 0.9)
+    model.set_ccq(False)
+    yield decoding(model, "decoding step, CCQ off", rounds, None)
+
+
+def decoding(model: Any, work: str, rounds: int, target: float | None) -> Comparison:
     with without_ccq(model):
-        plain = without_ccq(model)(workloads.decoding(model, 8))
-    for enabled, work, target in (
-        (True, "decoding step", 0.9),
-        (False, "decoding step, CCQ off", None),
-    ):
-        model.set_ccq(enabled)
-        contest = Contest(work, "ccq-1.3b, batch 8", rounds)
-        yield contest.time(workloads.decoding(model, 8), RIVAL, plain, target)
+        plain = without_ccq(model)(workloads.decoding(model, DECODING_BATCH))
+    contest = Contest(work, f"ccq-1.3b, batch {DECODING_BATCH}", rounds)
+    return contest.time(workloads.decoding(model, DECODING_BATCH), RIVAL, plain, target)
 
 
 def paper_figures(build: workloads.Build, rounds: int) -> Iterator[Comparison]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthwise import hardware, ops
 from lengthwise.bench import workloads
-from lengthwise.bench.curvature import RIVAL, without_ccq
+from lengthwise.bench.curvature import RIVAL, decoding, without_ccq
 from lengthwise.bench.problems import SHAPES
 from lengthwise.bench.timing import Contest
 from lengthwise.errors import UserError
@@ -17,7 +17,7 @@ from lengthwise.ops.precision import unit
 from lengthwise.ops.triton import support
 from lengthwise.runs.comparisons import Comparison
 
-TRAINING_BATCH, TRAINING_LENGTH, DECODING_BATCH = 2, 4096, 8
+TRAINING_BATCH, TRAINING_LENGTH = 2, 4096
 AGREEMENT = 2**-6
 
 
@@ -77,8 +77,4 @@ def _whole_model(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
     contest = Contest("training step", shape, rounds)
     yield contest.time(step, RIVAL, without_ccq(model)(step), 0.94 if fast else None)
 
-    model.to(torch.bfloat16)
-    with without_ccq(model):
-        plain = without_ccq(model)(workloads.decoding(model, DECODING_BATCH))
-    contest = Contest("decoding step", f"ccq-1.3b, batch {DECODING_BATCH}", rounds)
-    yield contest.time(workloads.decoding(model, DECODING_BATCH), RIVAL, plain, 0.9)
+    yield decoding(model.to(torch.bfloat16), "decoding step", rounds, 0.9)

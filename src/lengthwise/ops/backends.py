@@ -88,7 +88,9 @@ def resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
     if name is None and device.type == "cuda" and support.applies(device, dtype):
         return "torch" if _refused(None, support.obstacle(device)) else "triton"
     if name is None:
-        return "native" if native_applies and builds.available_or_warn() else "torch"
+        if native_applies and not builds.SUPPORTED:
+            _warn(f"Using the slower torch backend. {builds.WHY_UNAVAILABLE}")
+        return "native" if native_applies and builds.SUPPORTED else "torch"
     if not isinstance(name, str) or name not in _NAMES:
         raise ValueError(f"backend must be one of {', '.join(_NAMES)} or None, got {name!r}")
     if name == "native" and not native_applies:
@@ -124,14 +126,19 @@ def select(name: str | None, q: Tensor, of_fla: Callable[[], str | None] = lambd
 def _refused(name: str | None, obstacle: str | None) -> bool:
     if obstacle is not None and name is not None:
         raise RuntimeError(f"backend 'triton' cannot run this: {obstacle}")
-    if obstacle is not None and not torch.compiler.is_compiling():
-        _say_once(obstacle)
+    if obstacle is not None:
+        _warn(f"Using the slower torch backend in place of triton: {obstacle}.")
     return obstacle is not None
 
 
+def _warn(message: str) -> None:
+    if not torch.compiler.is_compiling():
+        _say_once(message)
+
+
 @cache
-def _say_once(obstacle: str) -> None:
-    warnings.warn(f"Using the slower torch backend in place of triton: {obstacle}.", stacklevel=2)
+def _say_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def runs_eagerly_native(name: str | None, *tensors: Tensor | None) -> bool:

@@ -52,7 +52,7 @@ class Trainer:
         for phase in settings.phases:  # A phase that cannot run fails before the first one does.
             self._enter(phase)
         self.forward = self.ranks.prepare(model.requires_grad_(True))
-        self._frozen: set[torch.Tensor] = set()  # Until `run` enters a phase, nothing is.
+        self._frozen: set[torch.Tensor] = set()  # as `requires_grad_` has just made it
         self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
         self.plan = Plan(settings, Position())
 

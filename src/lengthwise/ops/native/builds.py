@@ -2,12 +2,11 @@
 
 import os
 import platform
-import warnings
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-import torch  # First, so that the extension shares the OpenMP runtime that torch loads.
+import torch  # noqa: F401  First, so that the extension shares the OpenMP runtime that torch loads.
 
 
 @cache
@@ -43,14 +42,3 @@ def instruction_set() -> str:
 
 def kernels() -> ModuleType:
     return _load(instruction_set())
-
-
-@cache
-def _warn_once() -> None:
-    warnings.warn(f"Using the slower torch backend. {WHY_UNAVAILABLE}", stacklevel=2)
-
-
-def available_or_warn() -> bool:
-    if not SUPPORTED and not torch.compiler.is_compiling():
-        _warn_once()
-    return bool(SUPPORTED)

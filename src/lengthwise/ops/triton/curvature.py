@@ -68,9 +68,7 @@ class _Pass:
         return self.k.new_empty(shape, dtype=torch.float32)
 
     def by_chunk(self, kernel: Any, *tensors: Tensor | None, **named: Tensor | None) -> None:
-        """The kernel takes from the shared arguments those that it names."""
-        named |= {name: x for name, x in self.shared.items() if name in kernel.arg_names}
-        launch(kernel, self.chunks, *tensors, **named, num_warps=self.warps, num_stages=1)
+        self._launch(kernel, self.chunks, *tensors, **named, num_warps=self.warps, num_stages=1)
 
     def scan(self, *inputs: Tensor, sums: list[Tensor], backward: bool) -> list[Tensor]:
         """The two sums at each segment, and then at the end."""
@@ -78,9 +76,13 @@ class _Pass:
         outputs = [seconds, self.floats(*self.segments, self.width), *map(torch.empty_like, sums)]
         kernel, tile = ccq_kernels.scan_segments, min(64, self.width)
         grid = self.shared["N"] * self.shared["H"], self.width // tile, self.width // tile
-        named = {name: x for name, x in self.shared.items() if name in kernel.arg_names}
-        launch(kernel, grid, *inputs, *sums, *outputs, **named, TILE=tile, BACKWARD=backward)
+        self._launch(kernel, grid, *inputs, *sums, *outputs, TILE=tile, BACKWARD=backward)
         return outputs
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *tensors: Any, **named: Any) -> None:
+        """The kernel also takes those of the shared arguments that it names."""
+        shared = {name: x for name, x in self.shared.items() if name in kernel.arg_names}
+        launch(kernel, grid, *tensors, **shared, **named)
 
 
 class _CCQ(torch.autograd.Function):
