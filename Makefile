@@ -7,7 +7,7 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
 # Two threads, so that the kernels' threading is tested. They must not spin on a shared core.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 
-.PHONY: setup demo test sanitize neon install-check gpu-check gpu-builds lint format clean
+.PHONY: setup demo test test-triton sanitize neon install-check gpu-check gpu-builds lint format clean
 
 setup: .venv/.built
 
@@ -28,6 +28,8 @@ demo: setup
 
 test: setup
 	$(SHARING) $(BIN)/pytest $(WORKERS)
+
+test-triton: setup
 	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load tests/ops
 
 sanitize: setup

@@ -77,7 +77,7 @@ def test_generation_streams_what_it_returns(text_run):
 def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
     arms = {"good": {"eval.conditions": [{}, {"ccq": False}]}, "bad": {"train.optimizer.lr": 1e30}}
     recipe = small.write_recipe(
-        tmp_path / "s.yaml", {**small.PAIRS, "study": {"seeds": [0, 1], "arms": arms}}
+        tmp_path / "s.yaml", {**small.PAIRS, "study": {"seeds": [0, 1, 2], "arms": arms}}
     )
     out = RunFolder(tmp_path / "out")
     with pytest.raises(StudyError, match="1 of 2 runs failed"):
@@ -85,14 +85,13 @@ def test_a_study_survives_a_failed_arm_and_resumes(tmp_path):
     assert "not finite" in out.report.read_text(encoding="utf-8")
 
     finished = out.member("good", 0).log.stat().st_mtime_ns
-    jobs.study(recipe, out=out.path, arms="good")
+    jobs.study(recipe, out=out.path, arms="good", workers=1)
     assert out.member("good", 0).log.stat().st_mtime_ns == finished
     found = {(s.arm, s.seed, s.condition.get("ccq")) for s in results.read(out.results)}
-    assert found == {("good", seed, ccq) for seed in (0, 1) for ccq in (None, False)}
+    assert found == {("good", seed, ccq) for seed in (0, 1, 2) for ccq in (None, False)}
     # A worker that has trained before gives the weights of a process that has not.
-    jobs.study(recipe, out=out.path, arms="good", changes={"study.seeds": [2, 3]}, workers=1)
-    alone = jobs.train(f"{recipe}:good", seed=3, out=tmp_path / "alone")
-    files = (run / "model/model.safetensors" for run in (alone, out.member("good", 3).path))
+    alone = jobs.train(f"{recipe}:good", seed=2, out=tmp_path / "alone")
+    files = (run / "model/model.safetensors" for run in (alone, out.member("good", 2).path))
     assert len({file.read_bytes() for file in files}) == 1
     with pytest.raises(UserError, match="another recipe"):
         jobs.study(recipe, out=out.path, steps=9)

@@ -1,5 +1,6 @@
 """Seeded inputs for the ops, and the comparison of a backend with the oracle."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
 
@@ -138,9 +139,24 @@ def assert_near(actual, expected, tolerance=TOLERANCE, name="", floor=0.0):
         assert error <= tolerance * size, f"{name}: error {error:.3g} against {size:.3g}"
 
 
+_ANSWERS = {}
+
+
+def _digest(op, arguments):
+    digest = hashlib.sha256(op.encode())
+    for name, value in arguments.items():
+        x = torch.as_tensor(value).detach().cpu().numpy()
+        digest.update(f"{name} {x.dtype} {x.shape}".encode() + x.tobytes())
+    return digest.digest()
+
+
 def assert_matches_oracle(problem, backend, tolerance=TOLERANCE):
     exact = {name: x.double() for name, x in problem.inputs.items()}
-    expected = with_gradients(problem.expect, exact)
+    # The oracle takes longest, and every backend asks it the same questions.
+    question = _digest(problem.op, exact | problem.options)
+    if question not in _ANSWERS:
+        _ANSWERS[question] = with_gradients(problem.expect, exact)
+    expected = _ANSWERS[question]
     actual = with_gradients(lambda inputs: problem.run(backend, inputs), problem.inputs)
     # CCQ subtracts unit-sized terms, so a result that is exactly zero (one token, or K = 1) keeps
     # their fp32 rounding.

@@ -138,7 +138,7 @@ def _warn(message: str) -> None:
 
 @cache
 def _say_once(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=2)
 
 
 def runs_eagerly_native(name: str | None, *tensors: Tensor | None) -> bool:

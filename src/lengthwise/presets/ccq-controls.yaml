@@ -32,16 +32,20 @@ eval:
 study:
   seeds: [0, 1, 2]
   arms:
-    gla: {eval.conditions: [{}, {strength: 0.1}, {strength: 0.5}], eval.probes: true}
+    gla: {eval.conditions: [{}, {strength: 0.1}, {strength: 0.91}], eval.probes: true}
     gla-normalised: {model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
     gla-ccq: {model.layers.0.ccq: true, eval.probes: true}
     gla-uncentred: {model.layers.0.ccq: {centered: false}}
     gla-fixed: {model.layers.0.ccq: {strength: 0.1}}
-    gla-fixed-mean: {model.layers.0.ccq: {strength: 0.5}}
+    gla-fixed-mean: {model.layers.0.ccq: {strength: 0.91}}  # gla-ccq's mean λ at length 96
 
     gdn:
       <<: &gdn
         model.layers.0: {mixer: gated_deltanet, num_heads: 2, expand_v: 1, conv_size: 2, mlp: false}
+        # With GLA's settings it answers only half of the queries.
+        model.init_std: 0.02
+        model.embedding_std: 0.02
+        train.optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.1}
       eval.conditions: [{}, {strength: 0.1}, {strength: 0.5}]
       eval.probes: true
     gdn-normalised: {<<: *gdn, model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
