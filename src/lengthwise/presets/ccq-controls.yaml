@@ -46,10 +46,10 @@ study:
         model.init_std: 0.02
         model.embedding_std: 0.02
         train.optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.1}
-      eval.conditions: [{}, {strength: 0.1}, {strength: 0.5}]
+      eval.conditions: [{}, {strength: 0.1}, {strength: 0.56}]
       eval.probes: true
     gdn-normalised: {<<: *gdn, model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
     gdn-ccq: {<<: *gdn, model.layers.0.ccq: true, eval.probes: true}
     gdn-uncentred: {<<: *gdn, model.layers.0.ccq: {centered: false}}
     gdn-fixed: {<<: *gdn, model.layers.0.ccq: {strength: 0.1}}
-    gdn-fixed-mean: {<<: *gdn, model.layers.0.ccq: {strength: 0.5}}
+    gdn-fixed-mean: {<<: *gdn, model.layers.0.ccq: {strength: 0.56}}  # gdn-ccq's mean λ
