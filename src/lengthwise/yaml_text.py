@@ -21,8 +21,8 @@ class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, kind: Any) -> None:
         """The scanner looks far ahead, so it would pass the limit long before the composer."""
         if self.flow_level >= DEEPEST:
-            raise _problem(f"it nests over {DEEPEST} levels deep", self.get_mark())  # type: ignore[no-untyped-call]
-        super().fetch_flow_collection_start(kind)  # type: ignore[no-untyped-call]
+            raise _problem(f"it nests over {DEEPEST} levels deep", self.get_mark())
+        super().fetch_flow_collection_start(kind)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark, before = self.peek_event().start_mark, self._values  # type: ignore[no-untyped-call]
@@ -65,7 +65,7 @@ class _Loader(yaml.SafeLoader):
 _INTEGER, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _Loader.add_constructor(_INTEGER, _Loader.construct_whole_number)
 for _tag, _form in ((_INTEGER, r"0\d+$"), (_FLOAT, r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")):
-    _Loader.add_implicit_resolver(_tag, re.compile(_form), list("-+.0123456789"))  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_tag, re.compile(_form), list("-+.0123456789"))
 
 
 class _Dumper(yaml.SafeDumper):

@@ -92,6 +92,7 @@ TEXT_FORMS = {
     "excel.csv": "sep=;\n" + table(delimiter=";"),
     "quoted.csv": "\n" + table(named(" Content"), quoting=csv.QUOTE_ALL) + "\n\n",
     "one-column.csv": table([{"Text": text} for text in DOCUMENTS], delimiter=";"),
+    "spaced.csv": re.sub(r"(?m)^(id|d\d),", r"\1, ", table()),
     "a.tsv": table(delimiter="\t"),
 }
 

@@ -34,7 +34,7 @@ _MARKS = {
 }
 # Undecodable bytes become NUL, which no text holds. That lets the error name their line.
 _AS_NUL = "lengthwise.nul"
-codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 
 
 def suffix(path: Path) -> str:

@@ -52,7 +52,7 @@ class Reading:
         choices = ", ".join(f"{name!r:.40}" for name in [names[i] for i in found] or names[:20])
         raise UserError(
             f"{where} does not show which column is the text, of: {choices}. "
-            f"Name it with --set {self.section}column=NAME."
+            f"Name it with --set {self.section}column=NAME, or put the columns' names first."
         )
 
 
@@ -133,7 +133,10 @@ def _csv(path: Path, reading: Reading) -> Iterator[Row]:
     else:
         return
     where = f"{path}, line {skipped + 1},"
-    rows = csv.reader(chain([header], lines), delimiter=stated or _delimiter(header), strict=True)
+    delimiter = stated or _delimiter(header)
+    spaced = f"{delimiter} " in header  # Then a space after it is layout, and not text.
+    lines = chain([header], lines)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         # Nothing is guessed here: a first row that is no header would be a lost document.
         names = next(rows)

@@ -8,7 +8,7 @@ model:
   layers:
     - {mixer: gated_deltanet, num_heads: 2, expand_v: 1, allow_neg_eigval: true, mlp: false}
     - {mixer: attention, num_heads: 2, zero_init: true}
-data: {task: joint, keys: 128, queries: 12, modulus: 2}  # These layers do not learn sums modulo 10.
+data: {task: joint, keys: 128, queries: 12, modulus: 2}  # Sums modulo 10 were not learnt in minutes.
 train:
   steps: 2000
   batch_size: 32
@@ -34,7 +34,7 @@ study:
     joint-delayed: &delayed {train.phases.0.attention: false}
     joint-ccq-delayed: {<<: [*ccq, *delayed]}
 
-    # The size and budget of lm-tiny.
+    # The size of lm-tiny, and half of its steps.
     text-plain: &text
       model:
         hidden_size: 192
@@ -44,15 +44,15 @@ study:
           - {mixer: attention, num_heads: 3, positions: none, zero_init: true}
       data: {vocab_size: 4096}
       train:
-        steps: 1100
+        steps: 550
         batch_size: 8
         length: 512
         optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
         schedule: {warmup: 0.02, decay: 0.7}
-        phases: [{name: first, steps: 440}, {name: second}]
+        phases: [{name: first, steps: 220}, {name: second}]
         validate_every: 100
         checkpoint_every: 100
-      eval: {lengths: [512, 1024, 2048, 4096, 8192, 20480]}
+      eval: {lengths: [512, 1024, 2048, 4096, 8192, 20480], limit: 6}
       study.seeds: [0]
     text-ccq: {<<: *text, model.layers.0.ccq: true}
     text-delayed: {<<: *text, train.phases.0.attention: false}

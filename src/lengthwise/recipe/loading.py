@@ -54,11 +54,12 @@ def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list
     arms, named_arm = study(source, overrides).arms, locate(source)[1]
     patterns = patterns or ([named_arm] if named_arm else list(arms))
     # A pattern that fits nothing is kept, for `load` to refuse by name.
-    chosen = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
-    count = len(set(chosen) or [None]) * len(study(source, overrides).seeds or [None])
+    fitting = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
+    chosen: list[str | None] = [*dict.fromkeys(fitting)] or [None]
+    count = len(chosen) * len(study(source, overrides).seeds or [None])
     if count > MOST_RUNS:
         raise UserError(f"This study has {count:,} runs, and the limit is {MOST_RUNS:,}.")
-    bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen or [None]}
+    bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen}
     on_text = [arm for arm, recipe in bare.items() if isinstance(recipe.data, TextData)]
     recipes = []
     for arm, recipe in bare.items():
