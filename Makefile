@@ -7,7 +7,7 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
 # Two threads, so that the kernels' threading is tested. They must not spin on a shared core.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 
-.PHONY: setup demo test test-triton sanitize neon install-check gpu-check gpu-builds lint format clean
+.PHONY: setup demo test test-triton sanitize neon install-check scale gpu-check gpu-builds lint format clean
 
 setup: .venv/.built
 
@@ -40,6 +40,9 @@ neon: setup
 
 install-check: setup
 	scripts/install-check
+
+scale: setup
+	$(BIN)/lengthwise bench --suite text
 
 # These two take the Python that is on the path, and neither build nor download anything.
 gpu-check:

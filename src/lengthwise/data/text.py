@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
 from lengthwise.data import tokenising
-from lengthwise.data.documents import TextFiles, Texts
+from lengthwise.data.documents import TextFiles, Texts, cut
 from lengthwise.data.hub import Dataset
 from lengthwise.data.records import Reading
 from lengthwise.data.shards import Shards, ShardWriter, cached
@@ -22,6 +22,7 @@ from lengthwise.progress import note
 from lengthwise.settings import Paths, Settings
 
 TOKENIZER_SAMPLE = 200_000_000  # characters
+TRAINER_PIECE = 2**14  # The trainer holds 256 texts at a time, however long they are.
 
 
 class ReadingSettings(Settings):
@@ -109,7 +110,7 @@ def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: 
         parts = [text] if isinstance(text, TextFiles) else text.parts()
         for piece, hold in chain.from_iterable(tokenising.split(part, share) for part in parts):
             if not hold:
-                yield piece.text
+                yield from (part.text for part in cut([piece.text], TRAINER_PIECE))
                 characters += len(piece.text)
             if characters >= TOKENIZER_SAMPLE:
                 return
