@@ -16,12 +16,11 @@ from lengthwise.runs.folder import RunFolder
 
 
 def serve() -> None:
-    folders: SimpleQueue[RunFolder] = SimpleQueue()
+    folders: SimpleQueue[RunFolder | None] = SimpleQueue()
     answers = os.dup(1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threading.Thread(target=_listen, args=(folders,), daemon=True).start()
-    while True:
-        folder = folders.get()
+    while folder := folders.get():
         with folder.log.open("wb") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -31,11 +30,12 @@ def serve() -> None:
         os.write(answers, b".")
 
 
-def _listen(folders: SimpleQueue[RunFolder]) -> None:
+def _listen(folders: SimpleQueue[RunFolder | None]) -> None:
     # Unbuffered, or Python could not shut down while this thread waits.
     for line in os.fdopen(os.dup(0), "rb", buffering=0):
         folders.put(RunFolder(json.loads(line)))
     os.kill(os.getpid(), signal.SIGTERM)
+    folders.put(None)  # Some systems give the signal to this thread, which wakes no other.
 
 
 if __name__ == "__main__":
