@@ -51,6 +51,24 @@ def test_key_shift_log_scale_and_temperature():
     close(layer(x[None])[0][0, -1], layer.o_proj(scores.softmax(0) @ layer.v_proj(x)))
 
 
+@pytest.mark.parametrize(
+    ("length", "training", "dtype"),
+    [(256, True, torch.float32), (257, True, torch.bfloat16), (256, False, torch.bfloat16)],
+)
+def test_a_cpu_trains_short_attention_in_fp32(monkeypatch, length, training, dtype):
+    attend, outputs = F.scaled_dot_product_attention, []
+
+    def recording(*args, **kwargs):
+        outputs.append(attend(*args, **kwargs))
+        return outputs[-1]
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
+    with torch.autocast("cpu", torch.bfloat16), torch.set_grad_enabled(training):
+        y, state = nn.Attention(16, 2)(torch.randn(1, length, 16))
+    assert [o.dtype for o in outputs] == [dtype]
+    assert y.dtype == state.keys.dtype == torch.bfloat16
+
+
 def test_lstm_is_torchs():
     ours, theirs = nn.LSTM(8), torch.nn.LSTM(8, 8, batch_first=True)
     theirs.load_state_dict(ours.state_dict())

@@ -1,5 +1,6 @@
 """Causal softmax attention. Shapes: N sequences, S earlier tokens, H heads, K head size."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -12,7 +13,10 @@ from torch.utils import _pytree as pytree
 
 from lengthwise.nn.basics import Linear, split_heads
 from lengthwise.nn.mixer import Call, Mixer, check_rows, divide, require_choice, require_positive
-from lengthwise.ops.precision import state_dtype, widen
+from lengthwise.ops.precision import no_autocast, state_dtype, widen
+
+# Up to this many keys, a CPU trains attention in fp32: its bf16 backward pass is up to 5× slower.
+SHORT = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,16 +159,17 @@ class Attention(Mixer[AttentionState]):
             visible = ((slots <= own) & state.real[:, None, None]) | (slots == own)
         elif past and q.shape[1] > 1:
             visible = slots <= slots[past:, None]
-        o = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            state.keys.transpose(1, 2),
-            state.values.transpose(1, 2),
-            visible,
-            is_causal=visible is None and past == 0,
-            scale=self._scale(q),
-            enable_gqa=self.num_kv_heads != self.num_heads,
-        )
-        return o.transpose(1, 2), state
+        qkv = [x.transpose(1, 2) for x in (q, state.keys, state.values)]
+        wide = q.is_cpu and len(slots) <= SHORT and any(x.requires_grad for x in qkv)
+        with no_autocast(q) if wide else nullcontext():
+            o = F.scaled_dot_product_attention(
+                *(map(widen, qkv) if wide else qkv),
+                attn_mask=visible,
+                is_causal=visible is None and past == 0,
+                scale=self._scale(q),
+                enable_gqa=self.num_kv_heads != self.num_heads,
+            )
+        return o.transpose(1, 2).to(q.dtype), state
 
     def _attend_packed(
         self,
