@@ -1,8 +1,10 @@
 import shutil
 
 import pytest
+import torch
 
 from lengthwise import StudyError, UserError, jobs
+from lengthwise.jobs import scoring
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from tests import small
@@ -43,6 +45,18 @@ def test_a_generated_task_is_scored_again_with_probes(pairs_recipe, tmp_path):
     ]
     with pytest.raises(UserError, match="distinct keys"):
         jobs.evaluate(run, lengths=[8, 17])
+
+
+def test_an_fp32_run_is_scored_in_fp32_where_auto_means_bf16(pairs_recipe, tmp_path, monkeypatch):
+    on_a_gpu = {"auto": torch.bfloat16, "fp32": torch.float32}
+    monkeypatch.setattr(scoring, "scoring_dtype", lambda precision, device: on_a_gpu[precision])
+    run = jobs.train(
+        pairs_recipe, out=tmp_path, changes={"train.precision": "fp32", "eval.probes": True}
+    )
+    found = results.read(run / "results.jsonl")
+    assert found == jobs.evaluate(
+        run, tasks=["joint", "probes"], limit=16, changes={"precision": "fp32"}
+    )
 
 
 def test_recall_is_probed_and_a_backbone_takes_a_strength(tmp_path):

@@ -95,12 +95,10 @@ def generated(
 def score_run(model: LengthwiseForCausalLM, recipe: Recipe, data: Corpus | Task) -> list[Score]:
     """The scores that a recipe's `eval` section asks for."""
     lengths, limit, scores = recipe.eval_lengths, recipe.eval.limit, []
+    dtype = scoring_dtype("fp32" if recipe.train.precision == "fp32" else "auto", model.device)
     for changes in recipe.eval.conditions if lengths else []:
         condition = changes.condition
-        with (
-            changes.applied(model),
-            hardware.autocast(model.device, scoring_dtype("auto", model.device)),
-        ):
+        with changes.applied(model), hardware.autocast(model.device, dtype):
             if isinstance(data, Corpus):
                 condition["corpus"] = "validation"
                 try:
