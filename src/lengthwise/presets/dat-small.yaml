@@ -49,7 +49,11 @@ study:
     parallel: &parallel {model.layers: [{parallel: [[*plain-lstm], [*attention]]}]}
     parallel-delayed: {<<: [*parallel, *delayed]}
 
-    modulo-hybrid-block: &modulo {data.task: modulo_only, study.seeds: [0]}
+    modulo-hybrid-block: &modulo
+      data.task: modulo_only
+      study.seeds: [0]
+      train.steps: 6000
+      train.phases.0.steps: 2700
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer: {<<: [*modulo, *transformer]}
     modulo-attention-after-lstm: {<<: [*modulo, *attention-after-lstm]}
