@@ -3,7 +3,7 @@
 # Pieces held out of the text are too short for that, so name whole documents in data.validation.
 version: 1
 extends: ccq-tiny
-train: {steps: 550}
+train: {steps: 400}
 eval:
   limit: 6
   lengths: [512, 1024, 2048, 4096, 8192, 12288, 16384, 20480]

@@ -34,7 +34,7 @@ study:
     joint-delayed: &delayed {train.phases.0.attention: false}
     joint-ccq-delayed: {<<: [*ccq, *delayed]}
 
-    # The size of lm-tiny, and half of its steps.
+    # The size of lm-tiny, and the tokens of ccq-baselines.
     text-plain: &text
       model:
         hidden_size: 192
@@ -44,12 +44,12 @@ study:
           - {mixer: attention, num_heads: 3, positions: none, zero_init: true}
       data: {vocab_size: 4096}
       train:
-        steps: 550
+        steps: 400
         batch_size: 8
         length: 512
         optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
         schedule: {warmup: 0.02, decay: 0.7}
-        phases: [{name: first, steps: 220}, {name: second}]
+        phases: [{name: first, steps: 160}, {name: second}]
         validate_every: 100
         checkpoint_every: 100
       eval: {lengths: [512, 1024, 2048, 4096, 8192, 20480], limit: 6}
