@@ -161,9 +161,12 @@ class Attention(Mixer[AttentionState]):
             visible = slots <= slots[past:, None]
         qkv = [x.transpose(1, 2) for x in (q, state.keys, state.values)]
         wide = q.is_cpu and len(slots) <= SHORT and any(x.requires_grad for x in qkv)
+        queries, keys, values = map(widen, qkv) if wide else qkv
         with no_autocast(q) if wide else nullcontext():
             o = F.scaled_dot_product_attention(
-                *(map(widen, qkv) if wide else qkv),
+                queries,
+                keys,
+                values,
                 attn_mask=visible,
                 is_causal=visible is None and past == 0,
                 scale=self._scale(q),
