@@ -90,5 +90,5 @@ def test_links(page):
             r"^#+ (.*)", (page.parent / (file or page.name)).read_text("utf-8"), re.M
         )
         assert not heading or heading in [
-            h.lower().replace(" ", "-").replace("`", "") for h in headings
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
