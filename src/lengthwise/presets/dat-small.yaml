@@ -37,8 +37,9 @@ study:
       # No longer than needed: this phase has no use for the keys, and their embeddings fade.
       train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
 
+    # The paper's LSTM has no norm. Here the embeddings learn fast, and without one it does not sum.
     lstm: &lstm
-      model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false, norm: false}]
+      model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false}]
     transformer: &transformer {model.layers: [*attention]}
     attention-after-lstm: &attention-after-lstm {model.layers: [*plain-lstm, *attention]}
     attention-after-lstm-delayed: {<<: [*attention-after-lstm, *delayed]}
