@@ -37,7 +37,7 @@ study:
       # No longer than needed: this phase has no use for the keys, and their embeddings fade.
       train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
 
-    # The paper's LSTM has no norm. Here the embeddings learn fast, and without one it does not sum.
+    # The paper's LSTM has no norm. At these rates, one helps it to learn the joint task's sum.
     lstm: &lstm
       model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false}]
     transformer: &transformer {model.layers: [*attention]}
