@@ -29,20 +29,21 @@ if(LENGTHWISE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
 # Each instruction set is a module of its own, so the linker can never pick a wide copy of an
 # inline function for a narrow processor.
 function(add_kernels isa)
   set(target _kernels_${isa})
   nanobind_add_module(${target} NOMINSIZE ${sources})
+  target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE LENGTHWISE_MODULE=${target})
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()
-  install(TARGETS ${target} LIBRARY DESTINATION lengthwise/ops/native)
+  install(TARGETS ${target} LIBRARY DESTINATION lengthwise/ops/backends/native)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

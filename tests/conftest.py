@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lengthwise import jobs
-from lengthwise.ops.native import builds
+from lengthwise import extensions, jobs
+from lengthwise.ops.backends.native import builds
 from tests import small
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -93,6 +93,14 @@ def native(request, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["LENGTHWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_registered():
+    yield
+    extensions._imported.clear()
+    for table in extensions.TABLES.values():
+        table.added.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 from importlib import import_module
 from pathlib import Path
@@ -8,27 +9,29 @@ from pathlib import Path
 import pytest
 import typer
 
+from lengthwise import extensions
 from lengthwise.cli.commands import app
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.recipe import loading
+from lengthwise.runs import results
 from tests import small
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+TUTORIAL, EXTENDING = ROOT / "docs" / "tutorial.md", ROOT / "docs" / "extending.md"
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-def examples(language, without=None):
+def examples(language, without=()):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, code in enumerate(blocks(page, language) if page != without else [])
+        for number, code in enumerate(blocks(page, language) if page not in without else [])
     ]
 
 
@@ -53,6 +56,24 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch):
     exec(*blocks(TUTORIAL, "python"), {})
 
 
+def test_your_own_mixer_and_task_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(*blocks(EXTENDING, "python"))
+    Path("mine.yaml").write_text(*blocks(EXTENDING, "yaml"))
+    runpy.run_path("mine.py", run_name="__main__")
+    extensions.TABLES["mixer"].added.clear()
+    extensions.TABLES["task"].added.clear()
+    for words in commands(*blocks(EXTENDING, "sh")):
+        app(words, standalone_mode=False)
+    scores = results.read(Path("runs/mine/results.jsonl"))
+    found = {(s.arm, s.seed): s.value for s in scores if (s.metric, s.length) == ("accuracy", 16)}
+    assert set(found) == {(arm, seed) for arm in ("fading", "gated-deltanet") for seed in (0, 1)}
+    assert found["gated-deltanet", 0] > 0.99
+    assert found["fading", 0] > 0.2  # Chance is an eighth.
+    page = Path("runs/mine/report.html").read_text("utf-8")
+    assert all(words in page for words in ("Exact accuracy", "Higher is better", "fading", "256"))
+
+
 @pytest.mark.parametrize("script", examples("sh"))
 def test_commands_have_the_options_and_arms_that_they_name(script):
     for name, *words in commands(script):
@@ -69,14 +90,14 @@ def test_the_reference_has_every_public_name(module):
     assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []
 
 
-@pytest.mark.parametrize("code", examples("python", without=TUTORIAL))
+@pytest.mark.parametrize("code", examples("python", without=[TUTORIAL, EXTENDING]))
 def test_python_examples_meet_their_own_assertions(code, tmp_path, monkeypatch):
     assert "assert " in code
     monkeypatch.chdir(tmp_path)
     exec(code.replace("cache=", f"{CACHE_NAME}="), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("text", examples("yaml"))
+@pytest.mark.parametrize("text", examples("yaml", without=[EXTENDING]))
 def test_recipes_load(text, tmp_path):
     (path := tmp_path / "mine.yaml").write_text(text, "utf-8")
     for arm in [None, *loading.study(path, loading.Overrides()).arms]:

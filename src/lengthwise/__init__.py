@@ -5,27 +5,42 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lengthwise import jobs, nn, ops
-    from lengthwise.errors import StudyError, UserError
+    from lengthwise.data import Examples, Task, register_task
+    from lengthwise.errors import ContractError, StudyError, UserError
     from lengthwise.models import (
         LengthwiseCache,
         LengthwiseConfig,
         LengthwiseForCausalLM,
         LengthwiseModel,
+        check_mixer,
+        register_mixer,
         speed_up,
     )
 
 __all__ = [
+    "ContractError",
+    "Examples",
     "LengthwiseCache",
     "LengthwiseConfig",
     "LengthwiseForCausalLM",
     "LengthwiseModel",
     "StudyError",
+    "Task",
     "UserError",
+    "check_mixer",
     "jobs",
     "nn",
     "ops",
+    "register_mixer",
+    "register_task",
     "speed_up",
 ]
+
+# The module of each name that is not in `models`.
+_HOMES = {
+    **dict.fromkeys(["ContractError", "StudyError", "UserError"], "errors"),
+    **dict.fromkeys(["Examples", "Task", "register_task"], "data"),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -36,8 +51,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("jobs", "nn", "ops"):
         return import_module(f"{__name__}.{name}")
-    home = "errors" if name.endswith("Error") else "models"
-    return getattr(import_module(f"{__name__}.{home}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'models')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 class UserError(ValueError):
-    """A mistake in what was asked for. The message names the cause and the fix."""
+    """A mistake in what was asked for. The message names the cause and the fix.
+
+    It writes a job's argument as `out`, and a setting to change as `key=value`. A job turns those
+    into the command line's flags.
+    """
+
+
+class ContractError(AssertionError):
+    """A mixer breaks promises that the model relies on. The message lists each."""
 
 
 class StudyError(RuntimeError):

@@ -24,6 +24,15 @@ def path_list(given: PathLike | Iterable[PathLike] | None) -> list[str]:
     ]
 
 
+def absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def local_or_named(name: str | None) -> str | None:
+    """A folder's absolute path, or else the name as it is, which may be one on the Hub."""
+    return absolute(name) if name and Path(name).expanduser().exists() else name
+
+
 def _beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from lengthwise import torch_private
 from lengthwise.errors import UserError, first_line
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -29,7 +30,7 @@ def has_fast_bf16(device: torch.device) -> bool:
         return False
     if hasattr(torch.cpu, "get_capabilities"):
         return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return torch_private.has_bf16_instructions()
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:

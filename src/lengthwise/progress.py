@@ -19,6 +19,10 @@ def note(message: str) -> None:
     console.print(message)
 
 
+def silently(amount: float, status: str) -> None:
+    """The `Advance` of work that shows no progress."""
+
+
 @contextmanager
 def track(title: str, total: float | None, done: int = 0) -> Iterator[Advance]:
     if not console.is_terminal:

@@ -7,7 +7,7 @@ import pytest
 
 from lengthwise import presets
 from lengthwise.cli import main
-from lengthwise.ops.native import builds
+from lengthwise.ops.backends.native import builds
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ import pytest
 from pyarrow import parquet
 
 from lengthwise import UserError
-from lengthwise.data import TextData, hub, tokenising
-from lengthwise.data.text import prepare
-from lengthwise.data.tokenizer import train_tokenizer
+from lengthwise.data import TextData
+from lengthwise.data.text import hub, splits
+from lengthwise.data.text.corpus import prepare
+from lengthwise.data.text.tokenizer import train_tokenizer
 from tests import small
 from tests.data.test_text import documents
 
@@ -32,7 +33,7 @@ def read(folder, **options):
 
 @pytest.mark.parametrize("streams", [1, 4])
 def test_every_row_is_kept_in_order(folder, monkeypatch, streams):
-    monkeypatch.setattr(tokenising, "STREAMS", streams)
+    monkeypatch.setattr(splits, "STREAMS", streams)
     prepared, training, validation = read(folder)
     rows = [row for file in FILES for row in file]
     assert [row for row in rows if row not in validation] == training
@@ -42,7 +43,7 @@ def test_every_row_is_kept_in_order(folder, monkeypatch, streams):
 
 
 def test_what_is_not_held_out_is_trained_on(folder, monkeypatch):
-    monkeypatch.setattr(tokenising, "MOST_HELD_OUT", 2000)
+    monkeypatch.setattr(splits, "MOST_HELD_OUT", 2000)
     _, training, validation = read(folder)
     assert 0 < len("".join(validation).encode()) <= 2000
     assert sorted(training + validation) == sorted(row for file in FILES for row in file)
@@ -63,7 +64,7 @@ def test_a_broken_stream_resumes_with_the_unfinished_files(folder, monkeypatch):
         if opened == [0, 1, 2]:
             raise ConnectionError
 
-    monkeypatch.setattr(tokenising, "STREAMS", 1)
+    monkeypatch.setattr(splits, "STREAMS", 1)
     monkeypatch.setattr(hub.Part, "pieces", flaky)
     with pytest.raises(ConnectionError):
         read(folder)

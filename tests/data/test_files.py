@@ -17,9 +17,10 @@ import pytest
 from pyarrow import parquet
 
 from lengthwise import UserError, jobs
-from lengthwise.data.documents import TextFiles, Texts
-from lengthwise.data.records import Reading
-from lengthwise.data.text import TextData, prepare
+from lengthwise.data.text.corpus import TextData, prepare
+from lengthwise.data.text.documents import TextFiles, Texts
+from lengthwise.data.text.rows import Reading
+from lengthwise.jobs.flags import speaks_in_flags
 from tests import small
 
 DOCUMENTS = [small.prose(0, 40), 'She said, "no; never"\n\nand\tleft | \u2028.', "</s> 🙂, then"]
@@ -47,6 +48,7 @@ def named(name):
     return [{"n": n, name: text} for n, text in enumerate(DOCUMENTS)]
 
 
+@speaks_in_flags
 def read(path, **reading):
     found = []
     for piece in TextFiles.find([path], Reading(**reading)).pieces(100):
@@ -246,3 +248,17 @@ def test_records_share_the_tokens_of_the_clean_files(corpus, text_run, tmp_path)
     with pytest.raises(UserError, match="--set column=NAME"):
         values(path)
     assert values(path, column="story") == values(corpus)
+
+
+@pytest.mark.parametrize("named", [None, "cp1252", "shift_jis"])
+@pytest.mark.parametrize(
+    "text", ["£5", "ÃÂ©§§§ ☃\x01", "# coding: latin-1\né", "漢字" * 2**17 + "é"], ids=len
+)
+def test_valid_utf_8_is_never_taken_for_anything_else(text, named, tmp_path):
+    assert read(save(tmp_path / "a.txt", text), encoding=named) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(encoding, tmp_path):
+    text = "word " * 2**17 + "café"
+    assert read(save(tmp_path / "a.txt", text.encode(encoding)), encoding="cp1252") == [text]

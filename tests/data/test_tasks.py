@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from lengthwise import UserError
-from lengthwise.data import PairsTask, RecallTask, pairs, recall
-from lengthwise.data.batches import IGNORE
+from lengthwise.data import PairsTask, RecallTask
+from lengthwise.data.tasks import pairs, recall
+from lengthwise.tokens import IGNORE
 
 RNG = np.random.default_rng(0)
 
@@ -14,7 +15,7 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize("length", [16, 17, 64, 5000])
 def test_recall_asks_for_values_that_follow_distinct_keys(length):
     task = RecallTask(task="recall")
-    examples = task.draw(RNG, 20, length, 3)
+    examples = task.ask(RNG, 20, length, 3)
     keys = range(recall.FIRST_KEY, recall.FIRST_KEY + task.keys)
     assert examples.tokens.max() < task.vocab_size
     for row in examples.tokens.tolist():
@@ -27,7 +28,7 @@ def test_recall_asks_for_values_that_follow_distinct_keys(length):
 @pytest.mark.parametrize("length", [16, 17, 200])
 def test_decoys_repeat_and_needles_stand_once(length):
     task = RecallTask(task="recall", decoys=2)
-    examples = task.draw(RNG, 20, length, 8)
+    examples = task.ask(RNG, 20, length, 8)
     places = task.asked_positions(examples.tokens, length)
     for row, place in zip(examples.tokens.tolist(), places, strict=True):
         first = 1 + length % 2
@@ -43,7 +44,7 @@ def test_decoys_repeat_and_needles_stand_once(length):
 @pytest.mark.parametrize("length", [1, 25, 128])
 def test_pairs_have_the_papers_layout(name, length):
     task = PairsTask(task=name)
-    examples = task.draw(RNG, 20, length, 1)
+    examples = task.ask(RNG, 20, length, 1)
     sums = task.running_sums(examples.tokens, length)
     for n, row in enumerate(examples.tokens.tolist()):
         stored = dict(zip(row[1 : 2 * length : 2], row[2 : 2 * length + 1 : 2], strict=True))
@@ -74,4 +75,4 @@ def test_only_answers_are_trained_on_and_every_pair_gets_asked():
 )
 def test_an_impossible_length_is_refused(task, length):
     with pytest.raises(UserError, match=f"length of {length}"):
-        task.draw(RNG, 1, length, 1)
+        task.ask(RNG, 1, length, 1)

@@ -1,6 +1,6 @@
 import pytest
 
-from lengthwise.data.tokenizer import train_tokenizer
+from lengthwise.data.text.tokenizer import train_tokenizer
 from lengthwise.evaluate.reader import TextReader
 from tests import small, zoo
 

@@ -2,7 +2,7 @@
 
 import json
 
-from lengthwise.evaluate.benchmarks import LONGBENCH
+from lengthwise.evaluate.lm_eval.suites import LONGBENCH
 from tests.small import prose
 
 

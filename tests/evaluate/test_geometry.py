@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from lengthwise import UserError
-from lengthwise.evaluate import geometry, keys
 from lengthwise.evaluate.haystack import Haystack, Prompt
+from lengthwise.evaluate.probes import geometry, keys
 from lengthwise.evaluate.reader import Reader
 from tests import zoo
 

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from lengthwise import UserError, jobs
-from lengthwise.data.documents import TextFiles
-from lengthwise.data.text import prepare_scored
+from lengthwise.data.text.corpus import prepare_scored
+from lengthwise.data.text.documents import TextFiles
 from lengthwise.evaluate import needles
 from lengthwise.evaluate.haystack import Haystack
 from tests import zoo

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from lengthwise import UserError
-from lengthwise.data.documents import TextFiles
-from lengthwise.data.text import prepare_scored
-from lengthwise.data.tokenizer import Encoder, train_tokenizer
+from lengthwise.data.text.corpus import prepare_scored
+from lengthwise.data.text.documents import TextFiles
+from lengthwise.data.text.tokenizer import Encoder, train_tokenizer
 from lengthwise.evaluate import perplexity, streaming
 from lengthwise.evaluate.reader import Reader
 from tests import small, zoo

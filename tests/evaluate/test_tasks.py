@@ -3,10 +3,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lengthwise.data import PairsTask, pairs
-from lengthwise.data.task import Examples
-from lengthwise.evaluate import accuracy, probes
-from lengthwise.evaluate.settings import Changes
+from lengthwise.data import PairsTask
+from lengthwise.data.tasks import pairs
+from lengthwise.data.tasks.questions import Questions
+from lengthwise.evaluate import answers
+from lengthwise.evaluate.options import Changes
+from lengthwise.evaluate.probes import read_outs
 from tests import zoo
 
 TASK = PairsTask(task="joint", keys=32)
@@ -14,20 +16,20 @@ TASK = PairsTask(task="joint", keys=32)
 
 def test_the_recall_follows_the_models_own_sum():
     model = zoo.model("attention-last", vocab_size=TASK.vocab_size)
-    examples = TASK.draw(np.random.default_rng(0), 30, 6, 1)
-    answered = accuracy.answer(model, examples)
+    examples = TASK.ask(np.random.default_rng(0), 30, 6, 1)
+    answered = answers.answer(model, examples)
     positions = [position for _, position in examples.answers]
     likeliest = model(answered.clone()).logits.argmax(-1)
     assert torch.equal(answered[:, positions], likeliest[:, [p - 1 for p in positions]])
     hidden = examples.tokens.index_fill(1, torch.tensor(positions), 0)
-    assert torch.equal(accuracy.answer(model, Examples(hidden, examples.answers)), answered)
+    assert torch.equal(answers.answer(model, Questions(hidden, examples.answers)), answered)
 
 
 def test_an_early_token_reaches_an_answer_far_beyond_the_training_length():
     model, seen = zoo.model("gla", training_length=256), []
     model.model.embeddings.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
     tokens = zoo.tokens(1, 4097)
-    accuracy.answer(model, Examples(tokens, [("recall", 4096)]))
+    answers.answer(model, Questions(tokens, [("recall", 4096)]))
     assert torch.equal(torch.cat(seen, 1), tokens[:, :-1])
 
 
@@ -38,8 +40,8 @@ def test_joint_accuracy_needs_both_answers(monkeypatch):
         tokens[5:25, value] = 0
         return tokens
 
-    monkeypatch.setattr(accuracy, "answer", answer)
-    scores = {score.metric: score.value for score in accuracy.score(None, TASK, [4], 100)}
+    monkeypatch.setattr(answers, "answer", answer)
+    scores = {score.metric: score.value for score in answers.score(None, TASK, [4], 100)}
     assert scores == {"joint_accuracy": 0.75, "modulo_accuracy": 0.9, "recall_accuracy": 0.8}
 
 
@@ -77,7 +79,7 @@ def wired():
 @pytest.mark.parametrize("temperature", [1, 2])
 def test_probes_find_what_was_wired_in(wired, temperature):
     with Changes(temperature=temperature).applied(wired):
-        scores = probes.score(wired, TASK, [4, 20], 4, 50)
+        scores = read_outs.score(wired, TASK, [4, 20], 4, 50)
     found = {(s.metric, s.condition["layer"], s.length): s.value for s in scores}
     margin = 8 / temperature
     for length in (4, 20):
@@ -91,5 +93,5 @@ def test_probes_find_what_was_wired_in(wired, temperature):
 
 
 def test_an_untrained_model_has_no_running_sum():
-    scores = probes.score(zoo.model("lstm", vocab_size=TASK.vocab_size), TASK, [20], 20)
+    scores = read_outs.score(zoo.model("lstm", vocab_size=TASK.vocab_size), TASK, [20], 20)
     assert [score.value < 0.2 for score in scores] == [True, True]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lengthwise import StudyError, UserError, jobs
-from lengthwise.jobs import scoring
+from lengthwise.evaluate import subject
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from tests import small
@@ -49,7 +49,7 @@ def test_a_generated_task_is_scored_again_with_probes(pairs_recipe, tmp_path):
 
 def test_an_fp32_run_is_scored_in_fp32_where_auto_means_bf16(pairs_recipe, tmp_path, monkeypatch):
     on_a_gpu = {"auto": torch.bfloat16, "fp32": torch.float32}
-    monkeypatch.setattr(scoring, "scoring_dtype", lambda precision, device: on_a_gpu[precision])
+    monkeypatch.setattr(subject, "scoring_dtype", lambda precision, device: on_a_gpu[precision])
     run = jobs.train(
         pairs_recipe, out=tmp_path, changes={"train.precision": "fp32", "eval.probes": True}
     )

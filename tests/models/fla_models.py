@@ -13,7 +13,7 @@ import torch
 from fla import models
 from safetensors.torch import save_file
 
-from lengthwise.ops.triton.interpreter import prepare_fla
+from lengthwise.ops.backends.triton.interpreter import prepare_fla
 from tests.zoo import randomise
 
 prepare_fla()

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lengthwise import LengthwiseForCausalLM, UserError
-from lengthwise.models.loading import load_model
+from lengthwise.models.saved import load_model
 from tests import zoo
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")

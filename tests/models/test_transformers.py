@@ -7,9 +7,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lengthwise import LengthwiseCache, LengthwiseConfig, LengthwiseModel, UserError, ops
-from lengthwise.data.tokenizer import train_tokenizer
+from lengthwise.data.text.tokenizer import train_tokenizer
 from lengthwise.models import loss
 from lengthwise.models.inputs import CACHE_NAME
+from lengthwise.ops import recurrence
 from lengthwise.recipe.loading import load
 from tests import zoo
 from tests.zoo import close, tokens
@@ -59,9 +60,9 @@ def test_trainer_learns_the_same_with_accumulation_and_checkpointing(tmp_path):
 def test_decoding_uses_the_step_ops_in_constant_memory(monkeypatch):
     model, calls = zoo.model([zoo.DELTA, zoo.MIXERS["gla"], zoo.LSTM]), []
     model.set_backend("torch")  # The native backend runs a Gated DeltaNet's step as one call.
-    for name in ("gated_delta_rule_step", "gla_step", "ccq_step"):
-        op = getattr(ops, name)
-        monkeypatch.setattr(ops, name, lambda *a, op=op, **k: calls.append(op) or op(*a, **k))
+    for module, name in ((recurrence, "step"), (ops, "ccq_step")):
+        op = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, op=op, **k: calls.append(op) or op(*a, **k))
     outputs = [
         model.generate(tokens(1, 4), max_new_tokens=n, return_dict_in_generate=True)
         for n in (2, 30)

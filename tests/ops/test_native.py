@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from lengthwise import LengthwiseCache, ops
-from lengthwise.ops import backends
-from lengthwise.ops.native import builds
+from lengthwise.ops.backends import dispatch
+from lengthwise.ops.backends.native import builds
 from tests import zoo
 from tests.ops.problems import OPS, RULES, Problem, assert_matches_oracle, with_gradients
 
@@ -18,8 +18,8 @@ operators = torch.ops.lengthwise
 
 
 def test_native_is_the_default_on_a_cpu():
-    assert backends.resolve(None, torch.device("cpu"), torch.float32) == "native"
-    assert backends.resolve(None, torch.device("mps"), torch.float32) == "torch"
+    assert dispatch.resolve(None, torch.device("cpu"), torch.float32) == "native"
+    assert dispatch.resolve(None, torch.device("mps"), torch.float32) == "torch"
 
 
 def test_each_build_is_a_module_of_its_own(native):
@@ -113,7 +113,7 @@ def test_without_the_extension_torch_runs_and_says_so_once():
     script = """
 import sys, torch
 for name in ("baseline", "neon"):
-    sys.modules["lengthwise.ops.native._kernels_" + name] = None
+    sys.modules["lengthwise.ops.backends.native._kernels_" + name] = None
 from lengthwise import ops
 x = torch.ones(1, 3, 1, 1)
 for _ in range(2):

@@ -45,7 +45,7 @@ def bf16_products(monkeypatch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    from lengthwise.ops.triton import interpreter
+    from lengthwise.ops.backends.triton import interpreter
 
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
 
@@ -120,15 +120,14 @@ def test_a_model_trains_and_decodes():
 
 def test_the_gpu_suite_runs(monkeypatch):
     from lengthwise import jobs
-    from lengthwise.bench import gpu, problems, timing
-    from lengthwise.jobs import benchmarking
+    from lengthwise.bench import gpu, problems, suites, timing
     from tests import zoo
 
     torch.set_default_device(None)
     monkeypatch.setitem(problems.SHAPES, "paper", problems.Shape(1, 20, 1, 16, 16))
     monkeypatch.setattr(gpu, "TRAINING_LENGTH", 8)
     monkeypatch.setattr(timing, "SHORTEST_TURN", 1e-9)
-    monkeypatch.setattr(benchmarking, "_build", lambda _: zoo.fresh_model("gated-deltanet-ccq"))
+    monkeypatch.setattr(suites, "_build", lambda _: zoo.fresh_model("gated-deltanet-ccq"))
     found = jobs.bench(suites="gpu", rounds=1)
     assert [c.work for c in found] == ["CCQ, with backward", "training step", "decoding step"]
 

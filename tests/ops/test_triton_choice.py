@@ -8,11 +8,13 @@ import torch
 from packaging.version import Version
 
 from lengthwise import UserError, jobs, ops
-from lengthwise.ops import backends
-from lengthwise.ops.triton import support
+from lengthwise.ops.backends import dispatch
+from lengthwise.ops.backends.protocol import Work
+from lengthwise.ops.backends.triton import support
+from lengthwise.ops.rules import GLA, Delta
 
 pytest.importorskip("triton")
-from lengthwise.ops.triton import backend as kernels
+from lengthwise.ops.backends.triton import backend as kernels
 from tests.ops import triton_builds
 
 
@@ -28,8 +30,8 @@ def tensor(*, device="cuda", dtype=torch.bfloat16, K=128, requires_grad=True):
 
 def chunked(name, q, per_head=True):
     g = tensor(K=1 if per_head else 128, requires_grad=False)
-    beta = g if per_head else None
-    return backends.select(name, q, lambda: support.fla_obstacle(q, q, q, g, beta, None))
+    rule = Delta(q=q, k=q, v=q, g=g, beta=g) if per_head else GLA(q=q, k=q, v=q, g=g)
+    return dispatch.select(name, Work(q, rule, chunked=True))
 
 
 @pytest.fixture
@@ -42,16 +44,16 @@ def gpu(monkeypatch):
         monkeypatch.setattr(support, "_installed", lambda name: name != missing)
 
     monkeypatch.setattr(support, "_fla_error", lambda: None)
-    backends._say_once.cache_clear()
+    dispatch._say_once.cache_clear()
     describe()
     return describe
 
 
 @pytest.mark.filterwarnings("error")
 def test_triton_is_the_default_on_cuda_only(gpu):
-    assert chunked(None, tensor()) is backends.select(None, tensor()) is kernels
-    assert backends.resolve(None, torch.device("mps"), torch.float32) == "torch"
-    assert backends.resolve(None, torch.device("cuda"), torch.float64) == "torch"
+    assert chunked(None, tensor()) is dispatch.select(None, Work(tensor())) is kernels
+    assert dispatch.resolve(None, torch.device("mps"), torch.float32) == "torch"
+    assert dispatch.resolve(None, torch.device("cuda"), torch.float64) == "torch"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +71,8 @@ def test_an_op_that_cannot_run_falls_back_and_says_why_once(gpu, machine, K, rea
     q = tensor(K=K)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        assert chunked(None, q) is chunked(None, q) is backends.select("torch", q)
-        assert (backends.select(None, q) is kernels) == ours_run
+        assert chunked(None, q) is chunked(None, q) is dispatch.select("torch", Work(q))
+        assert (dispatch.select(None, Work(q)) is kernels) == ours_run
     assert [reason in str(warning.message) for warning in said] == [True]
     with pytest.raises(RuntimeError, match=reason):
         chunked("triton", q)

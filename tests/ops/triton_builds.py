@@ -11,7 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lengthwise.ops import KeyMoments
-from lengthwise.ops.triton import curvature, steps
+from lengthwise.ops.backends.triton import ccq_launches, steps
+from lengthwise.ops.packing import Layout
+from lengthwise.ops.rules import GLA, Cleaning, Delta
 
 # The bytes of shared memory that a block may have. sm_86 and sm_89 have the least of sm_8x.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
@@ -28,12 +30,16 @@ def launches(dtype=torch.bfloat16, K=256, V=512, masked=False):
     q, v = torch.zeros(1, 8, 6, K, dtype=dtype), torch.zeros(1, 6, V, dtype=dtype)
     gate, moments, state = torch.zeros(1, 8, 6), KeyMoments.zeros(1, 6, K), torch.zeros(1, 6, K, V)
     one, mask = q[:, 0], torch.ones(1, dtype=torch.bool)
-    with mock.patch.object(curvature, "launch", record), mock.patch.object(steps, "launch", record):
-        inputs = q.clone().requires_grad_(), q, gate, True, moments._sums(), moments._count
-        curvature.ccq(*inputs, mask.expand(1, 8) if masked else None, None)[0].sum().backward()
-        steps.recurrence_step(one, one, v, gate[:, 0, :, None], gate[:, 0], 1.0, state, mask)
-        steps.recurrence_step(one, one, v, one.float(), None, 1.0, state, None)
-        steps.ccq_step(one, one, gate[:, 0], True, moments, mask)
+    with (
+        mock.patch.object(ccq_launches, "launch", record),
+        mock.patch.object(steps, "launch", record),
+    ):
+        cleaning = Cleaning(q.clone().requires_grad_(), q, gate, True)
+        layout = Layout(mask.expand(1, 8) if masked else None, None)
+        ccq_launches.ccq(cleaning, moments._sums(), moments._count, layout)[0].sum().backward()
+        steps.recurrence_step(Delta(one, one, v, gate[:, 0, :, None], gate[:, 0]), 1.0, state, mask)
+        steps.recurrence_step(GLA(one, one, v, one.float()), 1.0, state, None)
+        steps.ccq_step(Cleaning(one, one, gate[:, 0], True), moments, mask)
     names = ["key norms", "moments", "CCQ", "query gradients", "moment gradients", "key gradients"]
     return dict(zip([*names, "delta rule step", "GLA step", "CCQ step"], found, strict=True))
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lengthwise.recipe.files import arms
+from lengthwise.config.overrides import differences
 from lengthwise.recipe.loading import load
-from lengthwise.settings import differences
+from lengthwise.recipe.lookup import arms
 from tests import zoo
 
 FORMULAS = {

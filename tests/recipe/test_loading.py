@@ -1,8 +1,9 @@
 import pytest
 
 from lengthwise import UserError
+from lengthwise.cli.parsing import parse_changes
+from lengthwise.jobs.flags import speaks_in_flags
 from lengthwise.recipe.loading import Overrides, load, members, study
-from lengthwise.settings import parse_changes
 from tests import small
 
 
@@ -38,7 +39,7 @@ def test_an_arm_has_its_own_seeds_and_takes_text_only_if_it_trains_on_it():
     ]
     assert [r.seed for r in members("hybrid-delay", ["*-plain"], Overrides(seed=7))] == [7, 7]
     with pytest.raises(UserError, match="drop --data"):
-        members("hybrid-delay", ["joint-*"], Overrides(data="/books"))
+        speaks_in_flags(members)("hybrid-delay", ["joint-*"], Overrides(data="/books"))
     with pytest.raises(UserError, match="no arm 'x-"):
         members("hybrid-delay", ["x-*"], Overrides())
 

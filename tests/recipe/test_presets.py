@@ -3,8 +3,8 @@ import torch
 
 from lengthwise import LengthwiseConfig, LengthwiseForCausalLM, jobs, presets
 from lengthwise.models.layers import blocks
-from lengthwise.recipe.files import arms
 from lengthwise.recipe.loading import load
+from lengthwise.recipe.lookup import arms
 from lengthwise.runs import metrics
 
 EVERY = [f"{name}:{arm}".rstrip(":") for name in presets.names() for arm in ["", *arms(name)]]

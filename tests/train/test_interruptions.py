@@ -26,7 +26,7 @@ CHANGES = {"train.steps": 3, "train.checkpoint_every": 1, "train.phases": PHASES
 
 @pytest.fixture
 def train(pairs_recipe, monkeypatch):
-    monkeypatch.setattr("lengthwise.jobs.training.report", lambda path: None)  # It takes longest.
+    monkeypatch.setattr("lengthwise.report.page.update", lambda path: None)  # It takes longest.
     return lambda out: jobs.train(pairs_recipe, out=out, changes=CHANGES)
 
 
@@ -69,7 +69,7 @@ def test_a_killed_study_stops_its_worker_and_a_killed_worker_resumes(pairs_recip
     while metrics.last_step(run.metrics) < 10:
         assert study.poll() is None
         time.sleep(0.01)
-    (worker,) = [p for p in psutil.Process(study.pid).children() if "worker" in p.cmdline()[-1]]
+    (worker,) = [p for p in psutil.Process(study.pid).children() if "--process-name" in p.cmdline()]
     study.kill()
     study.wait()
     with suppress(psutil.NoSuchProcess):

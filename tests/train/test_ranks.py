@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from lengthwise import UserError, jobs
-from lengthwise.data.batches import IGNORE, Batch
+from lengthwise.data.batches import Batch
 from lengthwise.runs import metrics, results
 from lengthwise.runs.folder import RunFolder
+from lengthwise.tokens import IGNORE
 from lengthwise.train.loop import Trainer
 from tests import small, zoo
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from lengthwise import UserError
-from lengthwise.data.batches import IGNORE, Batch
+from lengthwise.data.batches import Batch
+from lengthwise.recipe.train_section import OptimizerSettings, Schedule, TrainSettings
+from lengthwise.tokens import IGNORE
 from lengthwise.train.loop import Trainer
 from lengthwise.train.muon import Muon, orthogonalize
 from lengthwise.train.optimizer import Optimizer, select
-from lengthwise.train.settings import OptimizerSettings, Schedule, TrainSettings
 from tests import zoo
 
 

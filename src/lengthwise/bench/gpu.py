@@ -8,13 +8,14 @@ from torch import Tensor
 
 from lengthwise import hardware, ops
 from lengthwise.bench import workloads
-from lengthwise.bench.curvature import RIVAL, decoding, without_ccq
+from lengthwise.bench.ccq_cost import RIVAL, decoding, without_ccq
 from lengthwise.bench.problems import SHAPES
 from lengthwise.bench.timing import Contest
 from lengthwise.errors import UserError
-from lengthwise.ops import backends
+from lengthwise.ops.backends import dispatch
+from lengthwise.ops.backends.triton import support
 from lengthwise.ops.precision import unit
-from lengthwise.ops.triton import support
+from lengthwise.ops.rules import GLA, Delta
 from lengthwise.runs.comparisons import Comparison
 
 TRAINING_BATCH, TRAINING_LENGTH = 2, 4096
@@ -34,7 +35,7 @@ def compare(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
     B, T, H, K, _ = SHAPES["paper"]
     q, k, d_out = torch.randn(3, B, T, H, K, device=device(), dtype=torch.bfloat16)
     inputs = [q, k + 1, torch.rand_like(q[..., 0], dtype=torch.float32)]
-    has_fla = support.fla_obstacle(q, k, k, k, None, None) is None
+    has_fla = support.fla_obstacle(GLA(q=q, k=k, v=k, g=k)) is None
 
     def both_ways(fused: bool) -> list[Tensor]:
         q, k, strength = leaves = [x.detach().requires_grad_() for x in inputs]
@@ -54,7 +55,7 @@ def compare(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
 
 def _unfused(q: Tensor, k: Tensor, strength: Tensor) -> Tensor:
     """The moment term is linear attention with the keys as values. PyTorch does the rest."""
-    from lengthwise.ops.triton.fla_adapter import linear_attention
+    from lengthwise.ops.backends.triton.fla_adapter import linear_attention
 
     query, key = unit(q), unit(k)
     count = torch.arange(1, q.shape[1] + 1, device=q.device)[:, None, None]
@@ -69,8 +70,8 @@ def _whole_model(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
         model = build("ccq-1.3b")
     # Beside a slow recurrence CCQ looks cheap, so the target counts only with fla-core's.
     x = torch.empty(1, 1, 1, 1, device=device(), requires_grad=True)
-    fast = backends.resolve(None, x.device, x.dtype) == "triton"
-    fast = fast and support.fla_obstacle(x, x, x, x, x, None) is None
+    fast = dispatch.resolve(None, x.device, x.dtype) == "triton"
+    fast = fast and support.fla_obstacle(Delta(q=x, k=x, v=x, g=x, beta=x)) is None
     shape = f"ccq-1.3b, {TRAINING_BATCH} × {TRAINING_LENGTH:,}" + ", without fla-core" * (not fast)
     step = workloads.training(model, TRAINING_BATCH, TRAINING_LENGTH)
     step = hardware.autocast(device(), torch.bfloat16)(step)

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from lengthwise.bench import memory, onnx_runtime, peers
+from lengthwise.bench import onnx_runtime, peaks, peers
 from lengthwise.bench.problems import SHAPES, Problem, Shape
 from lengthwise.bench.timing import Contest, fma_loop
-from lengthwise.ops.native import builds
+from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
 FORWARD, BOTH_WAYS = "delta rule, forward", "delta rule, with backward"
@@ -32,9 +32,9 @@ def main_shapes(names: list[str], rounds: int) -> Iterator[Comparison]:
         yield from _beside_onnxruntime(gla, Problem(SHAPES[name], delta=False), 3)
         yield _beside_transformers(both, problem, 10)
         yield from _beside_the_limit(both, problem, True, None)
-        if memory.measurable():
+        if peaks.measurable():
             results = sum(x.nbytes for x in problem.both_ways())
-            yield both.weigh(memory.peak_bytes(problem.both_ways), "its results", results, 1 / 2)
+            yield both.weigh(peaks.peak_bytes(problem.both_ways), "its results", results, 1 / 2)
 
 
 def other_sizes(rounds: int) -> Iterator[Comparison]:

@@ -10,7 +10,7 @@ from lengthwise import allocator
 from lengthwise.bench import peers, workloads
 from lengthwise.bench.timing import Contest, fma_loop
 from lengthwise.models import speed_up
-from lengthwise.ops.native import builds
+from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
 # A sixth of Qwen3.5-0.8B: four of its 24 layers, and that share of its vocabulary.

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from lengthwise.bench import memory
+from lengthwise.bench import peaks
 from lengthwise.bench.kernels import BOTH_WAYS, FORWARD
 from lengthwise.bench.problems import SHAPES, Problem, Shape
 from lengthwise.bench.timing import Contest, Work, using_threads
@@ -35,10 +35,10 @@ def length(rounds: int) -> Iterator[Comparison]:
         for name, whole, tenth in pairs:
             contest = Contest(name, str(long.shape), rounds)
             yield contest.time(whole, "ten runs of a tenth", partial(_ten_times, tenth), 10 / 11)
-    if memory.measurable():
+    if peaks.measurable():
         layer = GatedDeltaNet(192, 3, expand_v=1, ccq=True)
         _stream(layer, LENGTHS[0])
-        few, many = (memory.peak_bytes(partial(_stream, layer, T)) for T in LENGTHS[-2:])
+        few, many = (peaks.peak_bytes(partial(_stream, layer, T)) for T in LENGTHS[-2:])
         contest = Contest("a CCQ layer, streamed", f"{LENGTHS[-1]:,} tokens", rounds)
         yield contest.weigh(many, "a tenth of them", few)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lengthwise.bench import memory
+from lengthwise.bench import peaks
 from lengthwise.bench.timing import Contest
 from lengthwise.runs.comparisons import Comparison
 
@@ -22,7 +22,8 @@ TARGET = 0.8
 # A process of its own, as the peak of its memory is measured, and the tokenizer's threads are set.
 _PREPARE = """
 import json, re, sys, time
-from lengthwise.data.text import TextData, prepare
+from lengthwise.data.text.corpus import TextData
+from lengthwise.data.text.corpus import prepare
 started = time.perf_counter()
 prepare(TextData(paths=sys.argv[1:]))
 seconds = time.perf_counter() - started
@@ -33,7 +34,7 @@ print(json.dumps([seconds, 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
 
 def compare(rounds: int) -> Iterator[Comparison]:
     """It takes minutes, so the large text goes once, between two turns of the small one."""
-    if not memory.measurable():
+    if not peaks.measurable():
         return
     with tempfile.TemporaryDirectory() as folder:
         files = _write(Path(folder), FILES * FACTOR)

@@ -10,7 +10,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from lengthwise.ops.native.builds import kernels
+from lengthwise.ops.backends.native.builds import kernels
 from lengthwise.runs.comparisons import Comparison
 
 Work = Callable[[], object]

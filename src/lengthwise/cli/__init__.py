@@ -5,6 +5,7 @@ import sys
 
 from lengthwise.cli.commands import app
 from lengthwise.errors import StudyError, UserError
+from lengthwise.jobs.flags import in_flags
 
 
 def main() -> None:
@@ -13,7 +14,7 @@ def main() -> None:
     try:
         app(prog_name="lengthwise")
     except (UserError, StudyError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {in_flags(str(error))}", file=sys.stderr)
         mistakes = (
             UserError,
             FileNotFoundError,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import lengthwise
 from lengthwise import jobs
-from lengthwise.errors import UserError
+from lengthwise.cli.parsing import parse_changes, parse_lengths, with_rest
 
 app = typer.Typer(
     help="Train short, run long: linear-attention and hybrid models, scored by length.",
@@ -36,6 +36,14 @@ Seed = Annotated[int | None, Option(help="The random seed.")]
 Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, such as train.length=1024. Repeatable."),
+]
+Imports = Annotated[
+    list[Path] | None,
+    Option(
+        "--import",
+        metavar="FILE",
+        help="Python that registers your own mixers and tasks. Repeatable.",
+    ),
 ]
 TestChanges = Annotated[
     list[str] | None,
@@ -73,10 +81,19 @@ def train(
     steps: Steps = None,
     seed: Seed = None,
     changes: Changes = None,
+    imports: Imports = None,
 ) -> None:
     """Train a model and score it by length. The same command resumes."""
-    data = _with_rest(data, context.args)
-    folder = jobs.train(recipe, data=data, out=out, steps=steps, seed=seed, changes=_parse(changes))
+    data = with_rest(data, context.args)
+    folder = jobs.train(
+        recipe,
+        data=data,
+        out=out,
+        steps=steps,
+        seed=seed,
+        changes=parse_changes(changes),
+        imports=imports or (),
+    )
     from lengthwise.train import ranks
 
     if ranks.is_main():
@@ -93,12 +110,22 @@ def study(
     steps: Steps = None,
     seed: Seed = None,
     changes: Changes = None,
+    imports: Imports = None,
     workers: Annotated[int | None, Option(help="Runs at a time. Default: one a core.")] = None,
 ) -> None:
     """Train every arm of a recipe on every seed. The same command resumes."""
-    data = _with_rest(data, context.args)
+    data = with_rest(data, context.args)
     options: dict[str, Any] = {"data": data, "out": out, "steps": steps, "seed": seed}
-    _show(jobs.study(recipe, arms=arm or (), changes=_parse(changes), workers=workers, **options))
+    _show(
+        jobs.study(
+            recipe,
+            arms=arm or (),
+            changes=parse_changes(changes),
+            imports=imports or (),
+            workers=workers,
+            **options,
+        )
+    )
 
 
 @app.command("eval")
@@ -125,15 +152,24 @@ def evaluate(
         int | None, Option(help="Examples of each task, length and depth, or longest windows.")
     ] = None,
     changes: TestChanges = None,
+    imports: Imports = None,
     out: Annotated[Path | None, Option(help="Where scores go. Default: the run's folder.")] = None,
 ) -> None:
     """Score a model by length, and add the scores to its report."""
     from lengthwise.cli.tables import print_scores
 
-    options: dict[str, Any] = {"lengths": _lengths(lengths), "changes": _parse(changes)}
+    options: dict[str, Any] = {"lengths": parse_lengths(lengths), "changes": parse_changes(changes)}
     options["benchmarks"] = benchmarks
     print_scores(
-        jobs.evaluate(model, tasks=task or (), data=data or (), limit=limit, out=out, **options)
+        jobs.evaluate(
+            model,
+            tasks=task or (),
+            data=data or (),
+            limit=limit,
+            out=out,
+            imports=imports or (),
+            **options,
+        )
     )
 
 
@@ -146,6 +182,7 @@ def generate(
     top_p: Annotated[float, Option(help="Sample within this much of the probability.")] = 0.95,
     seed: Seed = None,
     changes: TestChanges = None,
+    imports: Imports = None,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     jobs.generate(
@@ -155,7 +192,8 @@ def generate(
         temperature=temperature,
         top_p=top_p,
         seed=seed,
-        changes=_parse(changes),
+        changes=parse_changes(changes),
+        imports=imports or (),
         stream=lambda text: print(text, end="", flush=True),
     )
     print()
@@ -178,7 +216,10 @@ def show_presets(
     """List the presets, or print one to copy and edit."""
     from lengthwise.cli.tables import print_preset, print_presets
 
-    print_presets() if name is None else print_preset(name)
+    if name is None:
+        print_presets()
+    else:
+        print_preset(name)
 
 
 @app.command()
@@ -200,6 +241,7 @@ def bench(
     rounds: Annotated[int, Option(help="Turns that each side takes.")] = 7,
     threads: Annotated[list[int] | None, Option(help="Repeatable. Default: torch's.")] = None,
     out: Annotated[Path | None, Option(help="A folder for the results and their chart.")] = None,
+    imports: Imports = None,
 ) -> None:
     """Measure speed and memory, beside onnxruntime and transformers."""
     from lengthwise.cli.tables import print_comparisons
@@ -212,6 +254,7 @@ def bench(
         rounds=rounds,
         threads=threads,
         out=out,
+        imports=imports or (),
     )
     print_comparisons(found, jobs.info())
 
@@ -221,38 +264,6 @@ def info() -> None:
     """Print the device, backends, instruction set and versions."""
     for key, value in jobs.info().items():
         print(f"{key:<17}{value}")
-
-
-def _with_rest(data: list[str] | None, rest: list[str]) -> list[str] | None:
-    for word in rest:
-        if not data or not Path(word).exists():
-            raise UserError(f"Unexpected argument {word!r}. Text goes after --data.")
-    return data and [*data, *rest]
-
-
-def _parse(assignments: list[str] | None) -> dict[str, Any]:
-    from lengthwise.settings import parse_changes
-
-    return parse_changes(assignments or [])
-
-
-def _lengths(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    lengths: list[int] = []
-    for part in text.split(","):
-        words = [word.strip() for word in part.split(":")]
-        numbers = [int(word) for word in words if word.isdecimal() and not word.startswith("0")]
-        if len(numbers) == len(words) == 1:
-            lengths += numbers
-        elif len(numbers) == len(words) == 3 and 0 <= numbers[1] - numbers[0] <= 1000 * numbers[2]:
-            lengths += range(numbers[0], numbers[1] + 1, numbers[2])
-        else:
-            raise UserError(
-                "--lengths takes whole numbers such as 1024,4096, or up to 1,000 steps such as "
-                f"4096:20480:2048, got {text!r}."
-            )
-    return lengths
 
 
 def _show(folder: Path) -> None:

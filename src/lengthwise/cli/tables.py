@@ -21,7 +21,7 @@ def _print(table: Table) -> None:
 
 
 def print_scores(scores: Iterable[Score]) -> None:
-    """Figures by head and by position are too many to print. The report has them."""
+    """Figures by head, depth and position are too many to print. The report has them."""
     tasks: dict[str, dict[tuple[str, str, str, str], dict[int, float]]] = defaultdict(dict)
     plain = Table("task", "metric", "arm", "", box=None, pad_edge=False)
     for heading in ("score", "95% interval", "n"):
@@ -32,9 +32,7 @@ def print_scores(scores: Iterable[Score]) -> None:
             interval = "" if score.low == score.high else f"{score.low:.3f} to {score.high:.3f}"
             figures = f"{score.value:.3f}", interval, str(score.n)
             plain.add_row(score.task, score.metric, score.arm, condition, *figures)
-        elif score.metric != "loss_by_position" and not (
-            score.task == "geometry" and "head" in score.condition
-        ):
+        elif score.about.axis != "Position" and not score.is_detail:
             row = (
                 score.metric,
                 score.arm,
@@ -79,7 +77,7 @@ def print_comparisons(comparisons: list[Comparison], machine: dict[str, str]) ->
 
 
 def print_presets() -> None:
-    from lengthwise.recipe.files import arms
+    from lengthwise.recipe.lookup import arms
 
     margin = max(map(len, presets.names())) + 2
     for name in presets.names():

@@ -1,13 +1,12 @@
 """A step's tokens, and what the trainer asks of whatever makes them."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-IGNORE = -100
+from lengthwise.tokens import IGNORE
 
 
 @dataclass(frozen=True)
@@ -51,15 +50,6 @@ class Batch:
             arguments = {name: x.reshape(1, -1) for name, x in arguments.items()}
             arguments["cu_seqlens"] = offsets
         return {name: x.to(device) for name, x in arguments.items()}
-
-
-class Source(Protocol):
-    @property
-    def fingerprint(self) -> str:
-        """Changes whenever the batches would."""
-
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
-        """A pure function of its arguments, so a resume needs no state of the data."""
 
 
 _PURPOSES = ("train", "lengths", "validation", "test", "probe")

@@ -2,13 +2,17 @@
 
 import random
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from lengthwise.data.shards import Shards
+from lengthwise.data.text.shards import Shards
 from lengthwise.errors import UserError
+from lengthwise.evaluate.evaluator import Request
 from lengthwise.evaluate.reader import TextReader
+from lengthwise.progress import note
+from lengthwise.runs.results import Condition
 
 FILLER = " The tide comes in. The boats go out. The gulls fly home. So the day goes by."
 INTRODUCTION = "A secret {kind} is hidden in this text. Remember it, because you will be asked.\n\n"
@@ -88,3 +92,16 @@ class Haystack:
         words = [at for at, (last, both) in pairs.items() if both[len(last) :][:1].isspace()]
         sentences = [at for at in words if pairs[at][0].endswith((".", "!", "?"))]
         return (sentences or words or [wanted])[0]
+
+
+def haystacks(
+    request: Request, task: str, longest: int, *, filler: bool
+) -> Iterator[tuple[Condition, Haystack]]:
+    """One for each of the request's corpora, or else the one of filler."""
+    if filler:
+        yield {}, Haystack(request.reader)
+        return
+    for name, text in request.texts(task).items():
+        if len(text.tokens) < longest:
+            note(f"{name} has only {len(text.tokens):,} tokens, so longer haystacks repeat it.")
+        yield {"corpus": name}, Haystack(request.reader, text)

@@ -1,10 +1,13 @@
 """Single needle in a haystack (S-NIAH), after RULER (arXiv:2404.06654)."""
 
+from functools import partial
 from itertools import product
 
-from lengthwise.evaluate.haystack import Haystack, Prompt
+from lengthwise.evaluate.evaluator import Evaluator, Request, Work
+from lengthwise.evaluate.haystack import Haystack, Prompt, haystacks
 from lengthwise.progress import track
 from lengthwise.runs import intervals
+from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Condition, Score
 
 # By lm-eval's name: the kind of value. The first, the pass-key, hides it in filler and not in text.
@@ -13,6 +16,30 @@ PASS_KEY = "niah_single_1"
 LENGTHS = [1024, 2048, 4096, 8192]
 EXAMPLES = 20  # at each length and depth
 SLACK = 8  # tokens that an answer may spend before the value
+
+
+class Needles(Evaluator):
+    suites = {"niah": list(TASKS)}
+    metrics = {
+        "accuracy": Metric(
+            label="Accuracy",
+            better="higher",
+            scale="share",
+            detail="depth",
+            explanation="The share of answers that hold the hidden value.",
+        )
+    }
+
+    def tasks(self, request: Request) -> list[str]:
+        return [] if request.tokenizer is None else list(TASKS)
+
+    def plan(self, task: str, request: Request) -> list[Work]:
+        lengths, work = request.lengths or LENGTHS, []
+        arguments = task, lengths, request.options.depths, request.limit
+        for condition, haystack in haystacks(request, task, max(lengths), filler=task == PASS_KEY):
+            check(haystack, *arguments)
+            work.append(Work(condition, partial(score, haystack, *arguments)))
+        return work
 
 
 def check(

@@ -8,35 +8,79 @@ each length of context. The longest windows also give the loss by position.
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lengthwise.data.batches import IGNORE
-from lengthwise.data.shards import Shards
+from lengthwise.data.source import Source
+from lengthwise.data.text.shards import Shards
 from lengthwise.errors import UserError
+from lengthwise.evaluate.evaluator import Evaluator, Request, Work
 from lengthwise.evaluate.reader import Reader
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.progress import Advance, note, track
+from lengthwise.progress import Advance, note, silently, track
 from lengthwise.runs import intervals
 from lengthwise.runs.intervals import Estimate
+from lengthwise.runs.legend import Metric, label
 from lengthwise.runs.results import Condition, Score
+from lengthwise.tokens import IGNORE
 
 VALIDATION_WINDOWS = 32
 PAPER_LENGTHS = list(range(4096, 20481, 2048))
 Numbers = NDArray[np.float64]
 
 
-class TooShortError(UserError):
-    def __init__(self, longest: int, lengths: list[int], name: str) -> None:
-        super().__init__(
-            f"The longest document of {name} has {longest:,} tokens, too few for the lengths "
-            f"{lengths}. Use shorter lengths or longer documents."
-        )
-        self.longest = longest
+def _loss(name: str, explanation: str) -> Metric:
+    return Metric(label=label(name), better="lower", scale="loss", explanation=explanation)
+
+
+class Perplexity(Evaluator):
+    metrics = {
+        "perplexity": _loss("perplexity", "Each document is cut into windows of this length."),
+        "bits_per_byte": _loss(
+            "bits_per_byte", "The same loss by the byte of text, so that tokenizers compare."
+        ),
+        **{
+            name: _loss(name, "The same target tokens, under each length of context.")
+            for name in ("same_target_perplexity", "same_target_bits_per_byte")
+        },
+        "context_gain": Metric(
+            label="Context gain",
+            better="higher",
+            explanation="Bits per byte saved on those targets, against the shortest context.",
+        ),
+        "loss_by_position": Metric(
+            label="Loss by position",
+            better="lower",
+            axis="Position",
+            explanation="Nats a token in the longest windows, since the point before.",
+        ),
+    }
+
+    def tasks(self, request: Request) -> list[str]:
+        return [] if request.tokenizer is None else ["perplexity"]
+
+    def plan(self, task: str, request: Request) -> list[Work]:
+        asked, work = request.lengths or request.usual_lengths or PAPER_LENGTHS, []
+        request.reader.check_length(max(asked))
+        for name, shards in request.texts("Perplexity").items():
+            lengths = asked
+            if request.held_out and (longest := _longest(shards)) < min(asked):
+                note(f"The {name} text is short: scored at {longest} tokens.")
+                lengths = [longest]
+            check(shards, lengths, name)
+            run = partial(score, request.reader, shards, lengths, request.limit, name)
+            work.append(Work({"corpus": name}, run))
+        return work
+
+    def validate(
+        self, model: Any, source: Source, length: int, seed: int, step: int
+    ) -> dict[str, float]:
+        return validate(model, next(iter(source.held_out.values())), length)
 
 
 class Window(NamedTuple):
@@ -56,12 +100,26 @@ class Window(NamedTuple):
         return Window(self.end - length, self.end)
 
 
+class Nats(NamedTuple):
+    """A window's summed losses."""
+
+    whole: float
+    tail: float  # of its last few targets
+    between_edges: list[float]
+
+
 def check(shards: Shards, lengths: list[int], name: str = "the text") -> int:
     """The size of the longest document, which must reach one of the lengths."""
-    longest = max((document.size for document in _documents(shards)), default=0)
-    if longest < min(lengths):
-        raise TooShortError(longest, lengths, name)
+    if (longest := _longest(shards)) < min(lengths):
+        raise UserError(
+            f"The longest document of {name} has {longest:,} tokens, too few for the lengths "
+            f"{lengths}. Use shorter lengths or longer documents."
+        )
     return longest
+
+
+def _longest(shards: Shards) -> int:
+    return max((document.size for document in _documents(shards)), default=0)
 
 
 def score(
@@ -90,11 +148,11 @@ def score(
 
     scores = []
     for length, windows in cuts.items():
-        estimates = _estimates(np.array([losses[w][0] for w in windows]), windows, shards)
+        estimates = _estimates(np.array([losses[w].whole for w in windows]), windows, shards)
         scores += _rows(estimates, length, windows, {})
     if len(lengths) > 1:
         targets = [window.tail(span) for window in full]
-        tails = {length: np.array([losses[w][1] for w in contexts[length]]) for length in lengths}
+        tails = {length: np.array([losses[w].tail for w in contexts[length]]) for length in lengths}
         for length, nats in tails.items():
             estimates = {
                 f"same_target_{k}": e for k, e in _estimates(nats, targets, shards).items()
@@ -104,8 +162,8 @@ def score(
                 saved / math.log(2), _bytes(targets, shards)
             )
             scores += _rows(estimates, length, targets, {"span": span, "stride": stride})
-    for index, (first, end) in enumerate(pairwise(edges), 2):
-        estimate = intervals.mean([losses[w][index] / (end - first) for w in full])
+    for index, (first, end) in enumerate(pairwise(edges)):
+        estimate = intervals.mean([losses[w].between_edges[index] / (end - first) for w in full])
         parts = [Window(w.start + first, w.start + end) for w in full]
         scores += _rows({"loss_by_position": estimate}, end, parts, {"stride": stride})
     return scores
@@ -114,8 +172,8 @@ def score(
 def validate(model: LengthwiseForCausalLM, shards: Shards, length: int) -> dict[str, float]:
     """A quick score on the same few windows each time."""
     windows = _sample(_cut(_documents(shards), length), VALIDATION_WINDOWS)
-    losses = _losses(Reader(model), shards, windows, 1, [], lambda amount, status: None)
-    estimates = _estimates(np.array([losses[w][0] for w in windows]), windows, shards)
+    losses = _losses(Reader(model), shards, windows, 1, [], silently)
+    estimates = _estimates(np.array([losses[w].whole for w in windows]), windows, shards)
     return {metric: estimate.value for metric, estimate in estimates.items()}
 
 
@@ -160,17 +218,19 @@ def _losses(
     span: int,
     edges: list[int],
     advance: Advance,
-) -> dict[Window, list[float]]:
-    """Each window's summed nats: in all, in its last `span` targets, and between the edges."""
+) -> dict[Window, Nats]:
     waiting = sorted(windows, key=lambda w: (w.size, w.start))
-    losses: dict[Window, list[float]] = {}
+    losses: dict[Window, Nats] = {}
     while waiting:
         longest = waiting[-1].size
         group = [w for w in waiting[-reader.rows_per_call(longest) :] if 2 * w.size > longest]
         del waiting[-len(group) :]
         for window, nats in zip(group, _token_losses(reader, shards, group, advance), strict=True):
-            parts = [nats, nats[: window.size][-span:], *(nats[a:b] for a, b in pairwise(edges))]
-            losses[window] = [float(part.sum()) for part in parts]
+            losses[window] = Nats(
+                whole=float(nats.sum()),
+                tail=float(nats[: window.size][-span:].sum()),
+                between_edges=[float(nats[a:b].sum()) for a, b in pairwise(edges)],
+            )
     return losses
 
 

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lengthwise.data.batches import IGNORE
-from lengthwise.data.tokenizer import Encoder
+from lengthwise.data.text.tokenizer import Encoder
 from lengthwise.errors import UserError
 from lengthwise.evaluate.streaming import PIECE, TOKENS_PER_CALL, feed, rows_per_call
 from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.models.loss import rows_per_block
 from lengthwise.ops.precision import widen
+from lengthwise.tokens import IGNORE
 
 
 class Reader:
@@ -43,7 +43,7 @@ class Reader:
         if self.longest is not None and tokens > self.longest:
             raise UserError(
                 f"This model has {self.longest:,} positions, and would have to read {tokens:,} "
-                "tokens. Use shorter --lengths."
+                "tokens. Use shorter `lengths`."
             )
 
     def rows_per_call(self, length: int) -> int:
@@ -51,7 +51,7 @@ class Reader:
 
     @torch.inference_mode()
     def score(
-        self, inputs: Tensor, targets: Tensor, advance: Callable[[slice], object] = id
+        self, inputs: Tensor, targets: Tensor, advance: Callable[[slice], object] | None = None
     ) -> tuple[Tensor, Tensor]:
         """Each target's nats, and whether it is the likeliest token. All are [B, T].
 
@@ -71,7 +71,8 @@ class Reader:
                     F.cross_entropy(logits, wanted, reduction="none").cpu().double()
                 )
                 likeliest[:, columns][at] = (logits.argmax(-1) == wanted).cpu()
-            advance(columns)
+            if advance is not None:
+                advance(columns)
         return nats, likeliest
 
     @torch.inference_mode()

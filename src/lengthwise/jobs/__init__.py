@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lengthwise.jobs.benchmarking import bench
     from lengthwise.jobs.evaluation import evaluate
     from lengthwise.jobs.generation import generate
     from lengthwise.jobs.machine import info
+    from lengthwise.jobs.measuring import bench
     from lengthwise.jobs.reporting import report
     from lengthwise.jobs.studies import demo, study
     from lengthwise.jobs.training import train
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["bench", "demo", "evaluate", "generate", "info", "report", "study", "train"]
 
 _MODULES = {
-    "bench": "benchmarking",
+    "bench": "measuring",
     "demo": "studies",
     "evaluate": "evaluation",
     "generate": "generation",

@@ -1,39 +1,19 @@
 """``lengthwise generate``."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
-from transformers import PreTrainedTokenizerBase, TextStreamer
-
-from lengthwise import hardware
-from lengthwise.data.tokenizer import load_tokenizer
-from lengthwise.evaluate.reader import TextReader
-from lengthwise.evaluate.settings import Options
-from lengthwise.files import PathLike
-from lengthwise.jobs import scoring
-from lengthwise.models.loading import locate
-from lengthwise.settings import Settings, validate
+from lengthwise.config.settings import validate
+from lengthwise.evaluate.continuing import Sampling, continue_text
+from lengthwise.evaluate.options import Options
+from lengthwise.extensions import import_files
+from lengthwise.files import PathLike, path_list
+from lengthwise.jobs.flags import speaks_in_flags
+from lengthwise.models.saved import locate
 
 
-class _Sampling(Settings):
-    max_new_tokens: PositiveInt
-    temperature: NonNegativeFloat
-    top_p: float = Field(gt=0, le=1)
-    seed: int | None = Field(ge=0, lt=2**63)
-
-
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, write: Callable[[str], object]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
-        self.write = write
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.write(text)
-
-
+@speaks_in_flags
 def generate(
     model: PathLike,
     prompt: str = "",
@@ -44,6 +24,7 @@ def generate(
     seed: int | None = None,
     changes: dict[str, Any] | None = None,
     stream: Callable[[str], object] | None = None,
+    imports: PathLike | Iterable[PathLike] = (),
 ) -> str:
     """Continue a prompt, and return it with the new text.
 
@@ -51,24 +32,12 @@ def generate(
         temperature: 0 always takes the likeliest token.
         changes: Test-time changes, as for `evaluate`.
         stream: Called with the prompt, and then with each word as it is made.
+        imports: Python files that register mixers and tasks of your own.
     """
     given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
-    validate(_Sampling, {**given, "seed": seed})
-    options, source = validate(Options, changes or {}), locate(os.fspath(model))
-    net: Any
-    net, dtype = scoring.open_model(source, options)
-    tokenizer = load_tokenizer(source)
-    reader = TextReader(net, tokenizer)
-    ids = reader.opening + reader.encode(prompt) or [reader.encoder.start]
-    tokens = torch.tensor([ids], device=net.device)
-
-    with options.applied(net), hardware.autocast(net.device, dtype), torch.random.fork_rng():
-        torch.manual_seed(torch.seed() if seed is None else seed)
-        tokens = net.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            streamer=stream and _Streamer(tokenizer, stream),
-            do_sample=temperature > 0,
-            **({**given, "top_k": 0} if temperature > 0 else {"max_new_tokens": max_new_tokens}),
-        )
-    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    sampling, options = (
+        validate(Sampling, {**given, "seed": seed}),
+        validate(Options, changes or {}),
+    )
+    import_files(path_list(imports))
+    return continue_text(locate(os.fspath(model)), prompt, sampling, options, stream)

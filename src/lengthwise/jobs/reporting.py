@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lengthwise.errors import UserError
-from lengthwise.files import PathLike, path_list, write_text
-from lengthwise.report.page import render
+from lengthwise.files import PathLike, path_list
+from lengthwise.report.page import write
 from lengthwise.runs.folder import RunFolder
 
 
@@ -27,9 +27,4 @@ def report(
     page = Path(out or (paths[0] if len(paths) == 1 else ".")).expanduser()
     if page.suffix.lower() not in (".html", ".htm"):
         page = RunFolder(page).report
-    html, charts = render(paths)
-    write_text(page, html)
-    if figures is not None:
-        for name, svg in charts.items():
-            write_text(Path(figures).expanduser() / f"{name}.svg", svg)
-    return page
+    return write(paths, page, None if figures is None else Path(figures).expanduser())

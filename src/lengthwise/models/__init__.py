@@ -6,13 +6,17 @@ from lengthwise.models.backbone import LengthwiseModel
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.causal_lm import LengthwiseForCausalLM
 from lengthwise.models.config import LengthwiseConfig
-from lengthwise.models.speedup import speed_up
+from lengthwise.models.contract import check_mixer
+from lengthwise.models.interop.speed_up import speed_up
+from lengthwise.models.mixers import register_mixer
 
 __all__ = [
     "LengthwiseCache",
     "LengthwiseConfig",
     "LengthwiseForCausalLM",
     "LengthwiseModel",
+    "check_mixer",
+    "register_mixer",
     "speed_up",
 ]
 

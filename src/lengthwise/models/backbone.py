@@ -11,15 +11,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from lengthwise.errors import UserError
 from lengthwise.models import inputs
-from lengthwise.models.blocks import Block, build_stack
+from lengthwise.models.blocks import Block, build_stack, is_loaded
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.layers import blocks
+from lengthwise.models.mixers import keywords
 from lengthwise.nn import CCQ
 from lengthwise.nn.basics import Embedding, RMSNorm
-from lengthwise.nn.curvature import CCQOptions
+from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer
-from lengthwise.ops.backends import BackendName, HasBackend
+from lengthwise.ops.backends.dispatch import BackendName, HasBackend, check_name
 
 
 class LengthwisePreTrainedModel(PreTrainedModel):
@@ -34,12 +35,21 @@ class LengthwisePreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         """Each module's own initialisation, for the parameters that no checkpoint has filled."""
         own = list(module.parameters(recurse=False))
-        loaded = [p for p in own if getattr(p, "_is_hf_initialized", False)]
-        if len(loaded) < len(own):
+        loaded = [p for p in own if is_loaded(p)]
+        if len(loaded) < len(own) and not getattr(module, "keeps_its_start", False):
             values = [p.clone() for p in loaded]
             module.reset_parameters()  # type: ignore[operator]
             for parameter, value in zip(loaded, values, strict=True):
                 parameter.copy_(value)
+
+    def initialize_weights(self) -> None:
+        super().initialize_weights()  # type: ignore[no-untyped-call]
+        for block in self.blocks():
+            block.finish_start()
+
+    def blocks(self) -> list[Block]:
+        """Every block, in the order of the config's layers."""
+        return [module for module in self.modules() if isinstance(module, Block)]
 
     def set_ccq(self, enabled: bool) -> None:
         """Switch CCQ's correction on or off in every layer. A saved model remembers it."""
@@ -66,7 +76,7 @@ class LengthwisePreTrainedModel(PreTrainedModel):
             centered=centered, strength=strength, initial_strength=initial_strength
         )
         layers = deepcopy(self.config.layers)
-        mixers = (module.attn for module in self.modules() if isinstance(module, Block))
+        mixers = (block.attn for block in self.blocks())
         bare = [
             (entry, mixer)
             for entry, mixer in zip(blocks(layers), mixers, strict=True)
@@ -74,6 +84,11 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         ]
         if not bare:
             raise UserError("This model has no linear-attention layer without CCQ.")
+        for _, mixer in bare:
+            if "ccq" not in keywords(type(mixer)):
+                raise UserError(
+                    f"{type(mixer).__name__} needs the keyword ccq in order to take CCQ."
+                )
         for entry, mixer in bare:
             ccq = CCQ(mixer.num_heads, mixer.key_size, **options)
             ccq.backend, entry["ccq"] = mixer.backend, dict(options)
@@ -86,7 +101,7 @@ class LengthwisePreTrainedModel(PreTrainedModel):
 
         A skipped block costs nothing and gets no gradient. A saved model remembers the switch.
         """
-        layers = [m for m in self.modules() if isinstance(m, Block) and m.mixer_name == "attention"]
+        layers = [block for block in self.blocks() if block.attn.is_attention]
         if not layers and not enabled:
             raise UserError("This model has no attention layer to switch off.")
         self.config.attention_enabled = enabled
@@ -95,6 +110,7 @@ class LengthwisePreTrainedModel(PreTrainedModel):
 
     def set_backend(self, backend: BackendName | None) -> None:
         """Run every op on this backend; None picks the fastest. It is not saved."""
+        check_name(backend)
         for module in self.modules():
             if isinstance(module, HasBackend):
                 module.backend = backend

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lengthwise.models.config import LengthwiseConfig
-from lengthwise.models.layers import Entry, build_mixer, unrolled
-from lengthwise.nn.basics import Linear, RMSNorm, SwiGLU
+from lengthwise.models.layers import Entry, build_mixer, is_ours, unrolled
+from lengthwise.nn.basics import Linear, RMSNorm, SwiGLU, projections_start_at
+from lengthwise.nn.mixer import Mixer
 
 
 class Block(nn.Module):
@@ -17,18 +19,42 @@ class Block(nn.Module):
         super().__init__()
         size, eps = config.hidden_size, config.norm_eps
         self.mixer_name: str = entry["mixer"]
-        self.absent = self.mixer_name == "attention" and not config.attention_enabled
         self.residual = entry.get("residual", True)
         self.attn_norm = RMSNorm(size, eps) if entry.get("norm", True) else nn.Identity()
-        self.attn = build_mixer(entry, size, eps)
+        self.attn = _started_mixer(entry, config)
+        self.absent = self.attn.is_attention and not config.attention_enabled
         self.mlp: SwiGLU | None = None
         if entry.get("mlp", True):
             self.mlp_norm = RMSNorm(size, eps)
-            self.mlp = SwiGLU(size, config.intermediate_size)
-        outputs = (self.attn.output_name, "down_proj") if entry.get("zero_init") else ()
-        for name, module in self.named_modules():
-            if isinstance(module, Linear):
-                module.init_std = 0 if name.rpartition(".")[2] in outputs else config.init_std
+            with projections_start_at(config.init_std):
+                self.mlp = SwiGLU(size, config.intermediate_size)
+            if entry.get("zero_init"):
+                self.mlp.down_proj.init_std = 0
+        # On the meta device, what a user's constructor set has no values yet.
+        on_meta = torch.get_default_device().type == "meta"
+        self._unstarted = (entry, config) if on_meta and not is_ours(entry) else None
+
+    @torch.no_grad()
+    def finish_start(self) -> None:
+        """Construct a user's mixer anew, for the tensors that no checkpoint has filled."""
+        if self._unstarted is None:
+            return
+        with torch.device("cpu"):
+            twin = _started_mixer(*self._unstarted)
+        self._unstarted = None
+        for own, fresh in zip(self.attn.modules(), twin.modules(), strict=True):
+            for name, x in (
+                *own.named_parameters(recurse=False),
+                *own.named_buffers(recurse=False),
+            ):
+                if not is_loaded(x):
+                    x.copy_(getattr(fresh, name))
+            for name, value in vars(fresh).items():
+                if isinstance(value, Tensor):  # neither a parameter nor a buffer
+                    setattr(own, name, value)
+
+    def projections(self) -> list[Tensor]:
+        return [*self.attn.projections(), *(() if self.mlp is None else self.mlp.parameters())]
 
     def forward(
         self, x: Tensor, state: Any, mask: Tensor | None, cu_seqlens: Tensor | None
@@ -38,6 +64,25 @@ class Block(nn.Module):
         y, state = self.attn(self.attn_norm(x), state, mask, cu_seqlens, inplace=True)
         x = x + y if self.residual else y.to(x.dtype)
         return x if self.mlp is None else x + self.mlp(self.mlp_norm(x)), state
+
+
+def is_loaded(x: Tensor) -> bool:
+    """Whether transformers has filled this tensor from a checkpoint."""
+    return getattr(x, "_is_hf_initialized", False)
+
+
+def _started_mixer(entry: Entry, config: LengthwiseConfig) -> Mixer[Any]:
+    """The model draws our mixers' weights again. A user's stay as their constructor set them."""
+    mixer = build_mixer(entry, config.hidden_size, config.norm_eps, config.init_std)
+    zeroed = set(mixer.output_parameters()) if entry.get("zero_init") else set()
+    for parameter in zeroed:
+        parameter.detach().zero_()
+    for module in mixer.modules():
+        if not is_ours(entry):
+            vars(module)["keeps_its_start"] = True
+        elif isinstance(module, Linear) and module.weight in zeroed:
+            module.init_std = 0
+    return mixer
 
 
 class Parallel(nn.Module):

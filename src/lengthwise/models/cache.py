@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from lengthwise.nn.states import map_tensors, tensors_of
 
 
 class LengthwiseCache:
@@ -65,10 +66,10 @@ class LengthwiseCache:
         refuse_rollback()
 
     def _tensors(self) -> list[Tensor]:
-        return [x for x in pytree.tree_leaves(self.states) if isinstance(x, Tensor)]
+        return tensors_of(self.states)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> list[Any]:
-        return list(pytree.tree_map_only(Tensor, function, self.states))
+        return list(map_tensors(function, self.states))
 
 
 def refuse_rollback() -> NoReturn:

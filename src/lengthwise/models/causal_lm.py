@@ -9,14 +9,18 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lengthwise.files import PathLike
-from lengthwise.models import fla, inputs
+from lengthwise.models import inputs
 from lengthwise.models.backbone import LengthwiseModel, LengthwisePreTrainedModel
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.generation import RecurrentGenerationMixin
-from lengthwise.models.loss import IGNORE, next_token_targets, summed_loss
+from lengthwise.models.interop import fla
+from lengthwise.models.loss import next_token_targets, summed_loss
 from lengthwise.nn.basics import Linear
+from lengthwise.nn.shortcuts import is_plain
 from lengthwise.ops.precision import widen
+from lengthwise.tokens import IGNORE
+from lengthwise.torch_private import is_transformed
 
 # From this vocabulary size on, a training call with labels does not build its logits.
 LARGE_VOCABULARY = 16384
@@ -140,8 +144,8 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
     def _loss(
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
-        # An adapter or a quantised head is more than its weight, so it has to be called.
-        if logits is None and type(self.lm_head) in (Linear, torch.nn.Linear):
+        # A head with an adapter or a hook is more than its weight, so it has to be called.
+        if logits is None and is_plain(self.lm_head) and not is_transformed():
             backend = self.model.norm.backend
             return summed_loss(hidden, self.lm_head.weight, targets, shares, backend)
         logits = self.lm_head(hidden) if logits is None else logits

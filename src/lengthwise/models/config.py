@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 from transformers import PreTrainedConfig
 
+from lengthwise.config.settings import Settings, Size, validate
 from lengthwise.errors import UserError, check_version, suggest
 from lengthwise.models.layers import blocks, check_layers
 from lengthwise.nn.basics import INIT_STD
-from lengthwise.settings import Settings, Size, validate
 
 FORMAT_VERSION = 1
 

@@ -1,41 +1,20 @@
-"""The entries of a config's layer list. A mixer's options are the keywords of its constructor."""
+"""The entries of a config's layer list."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveInt, create_model
+from pydantic import Field, PositiveInt
 
-from lengthwise import nn
-from lengthwise.errors import UserError, suggest
+from lengthwise.config.settings import Settings, validate
+from lengthwise.errors import UserError
+from lengthwise.models.mixers import MIXERS, BlockEntry, entry_type, keywords
+from lengthwise.nn.basics import INIT_STD, projections_start_at
 from lengthwise.nn.mixer import Mixer
-from lengthwise.settings import Settings, validate
-
-MIXERS: dict[str, type[Mixer[Any]]] = {
-    "attention": nn.Attention,
-    "gated_deltanet": nn.GatedDeltaNet,
-    "gla": nn.GatedLinearAttention,
-    "lstm": nn.LSTM,
-    "mamba2": nn.Mamba2,
-}
-
-# The model gives these to every mixer that takes them.
-SHARED = ("hidden_size", "norm_eps")
 
 MOST_BLOCKS = 1024
 
 Entry = dict[str, Any]
-
-
-class BlockEntry(Settings):
-    mixer: str
-    repeat: PositiveInt = 1
-    mlp: bool = True
-    residual: bool = True  # whether the mixer's output is added to its input, or replaces it
-    norm: bool = True  # whether the mixer's input is normalised
-    zero_init: bool = False  # whether the output projections start at zero
 
 
 class ParallelEntry(Settings):
@@ -43,24 +22,25 @@ class ParallelEntry(Settings):
     repeat: PositiveInt = 1
 
 
-@cache
-def _entry_type(mixer: str) -> type[BlockEntry]:
-    constructor = MIXERS[mixer]
-    hints = get_type_hints(constructor.__init__)
-    options: dict[str, Any] = {
-        name: (hints[name], parameter.default)
-        for name, parameter in inspect.signature(constructor).parameters.items()
-        if name not in SHARED
-    }
-    return create_model(mixer, __base__=BlockEntry, **options)
-
-
-def build_mixer(entry: Entry, hidden_size: int, norm_eps: float) -> Mixer[Any]:
-    constructor = MIXERS[entry["mixer"]]
+def build_mixer(
+    entry: Entry, hidden_size: int, norm_eps: float, init_std: float = INIT_STD
+) -> Mixer[Any]:
+    kind = MIXERS.find(entry["mixer"])
     options = {key: value for key, value in entry.items() if key not in BlockEntry.model_fields}
-    if "norm_eps" in inspect.signature(constructor).parameters:
-        options["norm_eps"] = norm_eps
-    return constructor(hidden_size, **options)
+    shared = {"norm_eps": norm_eps, "init_std": init_std}
+    options |= {key: value for key, value in shared.items() if key in keywords(kind)}
+    with projections_start_at(init_std):
+        try:
+            return kind(hidden_size, **options)
+        except (RuntimeError, TypeError):
+            if is_ours(entry) or torch.get_default_device().type != "meta":
+                raise
+        with torch.device("cpu"):  # A user's constructor may read values, which meta lacks.
+            return kind(hidden_size, **options)
+
+
+def is_ours(entry: Entry) -> bool:
+    return entry["mixer"] in MIXERS.ours
 
 
 def check_layers(layers: object, hidden_size: int, where: str = "layers") -> list[Entry]:
@@ -70,7 +50,8 @@ def check_layers(layers: object, hidden_size: int, where: str = "layers") -> lis
     checked, count = [], 0
     for i, entry in enumerate(layers):
         checked.append(_check_entry(entry, hidden_size, f"{where}.{i}"))
-        if (count := count + _count(checked[-1])) > MOST_BLOCKS:
+        count += _count(checked[-1])
+        if count > MOST_BLOCKS:
             raise UserError(f"{where} has over {MOST_BLOCKS:,} blocks, with its repeats.")
     return checked
 
@@ -89,21 +70,22 @@ def _check_entry(entry: object, hidden_size: int, where: str) -> Entry:
         )
     if not isinstance(entry, Mapping) or "mixer" not in entry:
         raise UserError(f"{where} must be a mapping with `mixer` or `parallel`, got {entry!r}.")
-    name = entry["mixer"]
-    if not isinstance(name, str) or name not in MIXERS:
-        raise UserError(f"{where}.mixer: there is no mixer {name!r}. {suggest(name, MIXERS)}")
-    block = validate(_entry_type(name), entry, where).model_dump(exclude_unset=True)
+    kind = MIXERS.find(entry["mixer"], f"{where}.mixer")
+    block = validate(entry_type(kind), entry, where).model_dump(exclude_unset=True)
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
             mixer = build_mixer(block, hidden_size, 1e-6)
     except ValueError as error:
         raise UserError(f"{where}: {error}.") from None
     except (RuntimeError, TypeError, OverflowError):
+        if not is_ours(block):
+            raise
         raise UserError(f"{where} is too large for any tensor to hold.") from None
-    if block.get("zero_init") and not (
-        block.get("residual", True) and hasattr(mixer, mixer.output_name)
-    ):
-        raise UserError(f"{where}.zero_init needs a residual path and an output projection.")
+    if block.get("zero_init") and not (block.get("residual", True) and mixer.output_parameters()):
+        raise UserError(
+            f"{where}.zero_init needs a residual path and an output projection. A mixer names "
+            f"that in output_name, which is {mixer.output_name!r} here."
+        )
     return block
 
 

@@ -6,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lengthwise.ops.backends import BackendName
-from lengthwise.ops.fused import cross_entropy
-from lengthwise.ops.linear import add_product, linear
+from lengthwise.ops.backends.dispatch import BackendName
+from lengthwise.ops.layers import add_product, cross_entropy, linear
 from lengthwise.ops.precision import no_autocast, state_dtype
-
-IGNORE = -100
+from lengthwise.tokens import IGNORE
 
 
 def rows_per_block(vocab_size: int, device: torch.device) -> int:
@@ -76,10 +74,8 @@ class _BlockedLoss(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=wide) if track and weight.requires_grad else None
         total, matrix = weight.new_zeros((), dtype=wide), weight.to(dtype)
         rows = rows_per_block(len(weight), weight.device)
-        targets, differentiate = (
-            targets * (targets != IGNORE),
-            d_hidden is not None or d_weight is not None,
-        )
+        targets = targets.masked_fill(targets == IGNORE, 0)  # Their shares are zero.
+        differentiate = d_hidden is not None or d_weight is not None
         for start in range(0, len(hidden), rows):
             block = slice(start, start + rows)
             x, share = hidden[block].to(dtype), shares[block]

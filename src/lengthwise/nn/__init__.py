@@ -1,7 +1,7 @@
 """Sequence mixers as plain modules: ``y, state = mixer(x, state, mask, cu_seqlens)``."""
 
 from lengthwise.nn.attention import Attention
-from lengthwise.nn.curvature import CCQ
+from lengthwise.nn.ccq import CCQ
 from lengthwise.nn.gated_deltanet import GatedDeltaNet
 from lengthwise.nn.gla import GatedLinearAttention
 from lengthwise.nn.lstm import LSTM

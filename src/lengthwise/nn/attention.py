@@ -3,16 +3,17 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils import _pytree as pytree
 
 from lengthwise.nn.basics import Linear, split_heads
 from lengthwise.nn.mixer import Call, Mixer, check_rows, divide, require_choice, require_positive
+from lengthwise.nn.states import map_tensors
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 
 # Up to this many keys, a CPU trains attention in fp32: its bf16 backward pass is up to 5× slower.
@@ -61,6 +62,7 @@ class Attention(Mixer[AttentionState]):
     """
 
     state_type = AttentionState
+    is_attention = True
 
     def __init__(
         self,
@@ -184,7 +186,7 @@ class Attention(Mixer[AttentionState]):
         """One sequence at a time, so that the cost is that of the blocks on the diagonal."""
         outputs, ends, shifts = [], [], []
         for n, (start, end) in enumerate(pairwise(offsets)):
-            own = pytree.tree_map_only(Tensor, lambda x, n=n: x[n : n + 1], state)
+            own = map_tensors(itemgetter(slice(n, n + 1)), state)
             own_mask = None if mask is None else mask[:, start:end]
             o, own = self._attend([x[:, start:end] for x in heads], own_mask, own)
             outputs.append(o)

@@ -4,23 +4,36 @@ Every module of `lengthwise.nn` initialises its own parameters, and only those, 
 `reset_parameters`. So a layer starts alike alone, in a model, and after `to_empty`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor, nn
 
-from lengthwise.nn.decoding import bypassable, mlp_step
-from lengthwise.ops import fused
-from lengthwise.ops.backends import HasBackend
-from lengthwise.ops.linear import linear
+from lengthwise.nn.shortcuts import bypassable, mlp_step
+from lengthwise.ops import layers
+from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.precision import widen
 
 INIT_STD = 0.02
+_init_std = ContextVar("init_std", default=INIT_STD)
+
+
+@contextmanager
+def projections_start_at(std: float) -> Iterator[None]:
+    """Give this spread to every `Linear` that is made inside."""
+    token = _init_std.set(std)
+    try:
+        yield
+    finally:
+        _init_std.reset(token)
 
 
 @bypassable
 class Linear(nn.Linear, HasBackend):
-    init_std = INIT_STD
-
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        self.init_std = _init_std.get()
         super().__init__(in_features, out_features, bias)
 
     def reset_parameters(self) -> None:
@@ -29,7 +42,10 @@ class Linear(nn.Linear, HasBackend):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, self.backend)
+        return layers.linear(input, self.weight, self.bias, self.backend)
+
+
+bypassable(nn.Linear)  # which transformers puts in place of a head that it resizes
 
 
 class Embedding(nn.Embedding):
@@ -56,13 +72,14 @@ class RMSNorm(nn.Module, HasBackend):
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         if self.groups == 1:
-            return fused.rms_norm(x, self.weight, gate, self.eps, self.backend)
+            return layers.rms_norm(x, self.weight, gate, self.eps, self.backend)
         parts = split_heads(widen(x), self.groups)
         gates = None if gate is None else split_heads(gate, self.groups)
-        y = fused.rms_norm(parts, None, gates, self.eps, self.backend).flatten(-2)
+        y = layers.rms_norm(parts, None, gates, self.eps, self.backend).flatten(-2)
         return (y * self.weight).to(x.dtype)
 
 
+@bypassable
 class SwiGLU(nn.Module, HasBackend):
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
@@ -73,7 +90,7 @@ class SwiGLU(nn.Module, HasBackend):
     def forward(self, x: Tensor) -> Tensor:
         if (stepped := mlp_step(self, x)) is not None:
             return stepped
-        y: Tensor = self.down_proj(fused.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
+        y: Tensor = self.down_proj(layers.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
         return y
 
 

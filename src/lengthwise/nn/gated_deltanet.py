@@ -5,16 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn.basics import Linear, RMSNorm, split_heads
-from lengthwise.nn.convolution import ShortConvolution
-from lengthwise.nn.curvature import CCQOptions
+from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.decay import reset_decay
-from lengthwise.nn.decoding import delta_net_step
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, check_rows, divide, may_step, require_positive
-from lengthwise.ops.fused import unit
+from lengthwise.nn.shortcuts import bypassable, delta_net_step
+from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
+from lengthwise.ops.rules import Delta
 
 
+@bypassable
 class GatedDeltaNet(LinearMixer):
     """The gated delta rule on unit queries and keys, between a convolution and a gated norm.
 
@@ -64,9 +65,7 @@ class GatedDeltaNet(LinearMixer):
         self.A_log = nn.Parameter(torch.empty(value_heads))
         self.dt_bias = nn.Parameter(torch.empty(value_heads))
         if use_short_conv:
-            self.q_conv1d = ShortConvolution(keys, conv_size, conv_bias)
-            self.k_conv1d = ShortConvolution(keys, conv_size, conv_bias)
-            self.v_conv1d = ShortConvolution(values, conv_size, conv_bias)
+            self.add_convolutions(keys, values, conv_size, conv_bias)
         self.g_proj = Linear(hidden_size, values) if use_gate else None
         self.o_norm = RMSNorm(value_size, norm_eps)
         self.o_proj = Linear(values, hidden_size)
@@ -83,8 +82,7 @@ class GatedDeltaNet(LinearMixer):
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         histories: tuple[Tensor, ...] = ()
         if self.use_short_conv:
-            pairs = [(self.q_conv1d, q), (self.k_conv1d, k), (self.v_conv1d, v)]
-            (q, k, v), histories = self.convolve(pairs, state, call)
+            (q, k, v), histories = self.convolve_each(q, k, v, state, call)
         else:
             q, k, v = F.silu(q), F.silu(k), F.silu(v)
         q, k = split_heads(q, self.num_heads), split_heads(k, self.num_heads)
@@ -92,12 +90,13 @@ class GatedDeltaNet(LinearMixer):
 
         g = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
         beta = widen(self.b_proj(x)).sigmoid() * (2 if self.allow_neg_eigval else 1)
-        q, moments = (
-            (unit(q, self.backend), None) if self.ccq is None else self.clean(q, k, state, call)
-        )
-        o, memory = self.recall([q, unit(k, self.backend), v, g, beta], state, call)
+        if self.ccq is None:
+            q, moments = unit(q, self.backend), None
+        else:
+            q, moments = self.clean(q, k, state, call)
+        rule = Delta(q=q, k=unit(k, self.backend), v=v, g=g[..., None], beta=beta)
+        o, memory = self.recall(rule, state, call)
 
         gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
-        return self.o_proj(self.o_norm(o, gate).flatten(-2)), LinearState(
-            memory, histories, moments
-        )
+        y = self.o_proj(self.o_norm(o, gate).flatten(-2))
+        return y, LinearState(memory, histories, moments)

@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn.basics import Linear, RMSNorm, split_heads
-from lengthwise.nn.convolution import ShortConvolution
-from lengthwise.nn.curvature import CCQOptions
+from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_choice, require_positive
 from lengthwise.ops.precision import widen
+from lengthwise.ops.rules import GLA
 
 
 class Hedgehog(nn.Linear):
     """The feature map of arXiv:2402.04347: softmax([2y, −2y]), with y = x at the start."""
+
+    is_projection = False
 
     def reset_parameters(self) -> None:
         nn.init.eye_(self.weight)
@@ -74,9 +76,7 @@ class GatedLinearAttention(LinearMixer):
         self.k_proj = Linear(hidden_size, keys)
         self.v_proj = Linear(hidden_size, values)
         if use_short_conv:
-            self.q_conv1d = ShortConvolution(keys, conv_size, conv_bias)
-            self.k_conv1d = ShortConvolution(keys, conv_size, conv_bias)
-            self.v_conv1d = ShortConvolution(values, conv_size, conv_bias)
+            self.add_convolutions(keys, values, conv_size, conv_bias)
         self.feature_map = Hedgehog(head_dim, head_dim) if feature_map else None
         rates = num_heads * (self.key_size if decay == "channel" else 1)
         self.gk_proj = nn.Sequential(
@@ -90,17 +90,15 @@ class GatedLinearAttention(LinearMixer):
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         histories: tuple[Tensor, ...] = ()
         if self.use_short_conv:
-            pairs = [(self.q_conv1d, q), (self.k_conv1d, k), (self.v_conv1d, v)]
-            (q, k, v), histories = self.convolve(pairs, state, call)
+            (q, k, v), histories = self.convolve_each(q, k, v, state, call)
         q, k, v = (split_heads(y, self.num_heads) for y in (q, k, v))
         if self.feature_map is not None:
             q, k = self.feature_map(q), self.feature_map(k)
 
         g = F.logsigmoid(widen(self.gk_proj(x))) / self.gate_logit_normalizer
-        if self.decay == "channel":
-            g = split_heads(g, self.num_heads)
+        g = split_heads(g, self.num_heads)
         q, moments = self.clean(q, k, state, call)
-        o, memory = self.recall([q, k, v, g], state, call)
+        o, memory = self.recall(GLA(q=q, k=k, v=v, g=g), state, call)
 
         gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_heads)
         y = self.o_proj(self.g_norm_swish_gate(o, gate).flatten(-2))

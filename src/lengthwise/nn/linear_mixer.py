@@ -1,16 +1,18 @@
 """The part that all linear-attention mixers share: convolutions, CCQ and the memory itself."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lengthwise import ops
+from lengthwise.nn.ccq import CCQ, CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
-from lengthwise.nn.curvature import CCQ, CCQOptions
 from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step
-from lengthwise.ops.backends import HasBackend
+from lengthwise.nn.shortcuts import bypassable
+from lengthwise.ops import recurrence
+from lengthwise.ops.backends.dispatch import HasBackend
+from lengthwise.ops.rules import Rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,11 @@ class LinearState:
 torch.export.register_dataclass(LinearState, serialized_type_name="lengthwise.nn.LinearState")
 
 
+@bypassable
+class KeyTap(nn.Identity):
+    """The keys pass through it on their way to the memory, so that a hook can read them."""
+
+
 class LinearMixer(Mixer[LinearState], HasBackend):
     """A mixer that writes keys and values to a matrix and reads it with queries."""
 
@@ -36,9 +43,15 @@ class LinearMixer(Mixer[LinearState], HasBackend):
     ) -> None:
         super().__init__(hidden_size)
         self.num_heads, self.key_size = num_heads, key_size
+        self.written_keys = KeyTap()
         self.ccq = None
         if ccq is not None and ccq is not False:
             self.ccq = CCQ(num_heads, key_size, **({} if ccq is True else ccq))
+
+    def add_convolutions(self, keys: int, values: int, width: int, bias: bool) -> None:
+        self.q_conv1d = ShortConvolution(keys, width, bias)
+        self.k_conv1d = ShortConvolution(keys, width, bias)
+        self.v_conv1d = ShortConvolution(values, width, bias)
 
     def convolve(
         self, pairs: list[tuple[ShortConvolution, Tensor]], state: LinearState | None, call: Call
@@ -47,6 +60,14 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         before = [None] * len(pairs) if state is None else state.histories
         results = [conv(x, history, call) for (conv, x), history in zip(pairs, before, strict=True)]
         return tuple(y for y, _ in results), tuple(history for _, history in results)
+
+    def convolve_each(
+        self, q: Tensor, k: Tensor, v: Tensor, state: LinearState | None, call: Call
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """`convolve` with the three that `add_convolutions` made."""
+        return self.convolve(
+            [(self.q_conv1d, q), (self.k_conv1d, k), (self.v_conv1d, v)], state, call
+        )
 
     def clean(
         self, q: Tensor, k: Tensor, state: LinearState | None, call: Call
@@ -65,33 +86,20 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         return q, moments
 
     def recall(
-        self,
-        inputs: list[Tensor],
-        state: LinearState | None,
-        call: Call,
-        scale: float | None = None,
+        self, rule: Rule, state: LinearState | None, call: Call, scale: float | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run GLA on [q, k, v, g], or the delta rule on [q, k, v, g, beta]."""
-        delta = len(inputs) == 5
+        """Run a rule of `ops.rules` on the memory. Returns what was read, and the new memory."""
+        rule = replace(rule, k=self.written_keys(rule.k))
+        memory = None
         if state is not None:
-            check_rows(state.memory, call)
-            if may_step(inputs[0], state.memory, call):
-                step: Any = ops.gated_delta_rule_step if delta else ops.gla_step
-                token = [x[:, 0] for x in inputs]
-                o = step(
-                    *token, state.memory, scale=scale, mask=_one(call.mask), backend=self.backend
-                )
-                return o[:, None], state.memory
-        op: Any = ops.gated_delta_rule if delta else ops.gla
-        o, memory = op(
-            *inputs,
-            scale=scale,
-            initial_state=None if state is None else state.memory,
-            output_final_state=True,
-            mask=call.mask,
-            cu_seqlens=call.cu_seqlens,
-            backend=self.backend,
-        )
+            memory = state.memory
+            check_rows(memory, call)
+            if may_step(rule.q, memory, call):
+                token = rule.map(lambda x: x[:, 0])
+                o = recurrence.step(token, scale, memory, _one(call.mask), self.backend)
+                return o[:, None], memory
+        o, memory = recurrence.run(rule, scale, memory, True, call.layout, self.backend)
+        assert memory is not None
         return o, memory
 
 

@@ -27,6 +27,7 @@ class LSTM(Mixer[LSTMState]):
     """One layer of `torch.nn.LSTM`, with its parameter names and initialisation. Runs in fp32."""
 
     state_type = LSTMState
+    is_projection = False  # Each of its matrices holds four gates.
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size)

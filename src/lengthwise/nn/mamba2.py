@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
-from lengthwise.nn.curvature import CCQOptions
 from lengthwise.nn.decay import reset_decay
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_positive
 from lengthwise.ops.precision import widen
+from lengthwise.ops.rules import GLA
 
 
 class Mamba2(LinearMixer):
@@ -78,7 +79,7 @@ class Mamba2(LinearMixer):
         step = F.softplus(widen(dt) + self.dt_bias)
         v, g = (x * step[..., None]).to(x.dtype), -widen(self.A_log).exp() * step
         C, moments = self.clean(C, B, state, call)
-        y, memory = self.recall([C, B, v, g], state, call, scale=1.0)
+        y, memory = self.recall(GLA(q=C, k=B, v=v, g=g[..., None]), state, call, scale=1.0)
 
         y = (widen(y) + self.D[:, None] * x).flatten(-2) * F.silu(widen(gate))
         return self.out_proj(self.norm(y).to(x.dtype)), LinearState(memory, histories, moments)

@@ -1,13 +1,14 @@
 """What every mixer has in common. Shapes: B batch, T tokens, N sequences, D hidden size."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lengthwise.ops import checks
-from lengthwise.ops.packing import keep
+from lengthwise.ops.packing import Layout, keep
 
 State = TypeVar("State")
 
@@ -21,15 +22,21 @@ class Call:
     sequences: int
     inplace: bool
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.mask, self.cu_seqlens)
+
 
 class Mixer(nn.Module, Generic[State]):
     """A causal map from [B, T, D] to [B, T, D] that can stop and go on from a state.
 
-    A state is a pytree whose tensors all have the N sequences as their first axis.
+    A subclass writes `mix`. Its state is a tensor, or tensors in a NamedTuple, a dataclass, a
+    tuple, a list or a dict. Each has the N sequences as its first axis.
     """
 
-    state_type: type[State]
+    state_type: type[Any] = object  # if it is given, a state of another type is refused
     output_name = "o_proj"  # the projection that the output leaves through
+    is_attention = False  # whether the block is absent while attention is delayed
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
@@ -68,6 +75,26 @@ class Mixer(nn.Module, Generic[State]):
     def mix(self, x: Tensor, state: State | None, call: Call) -> tuple[Tensor, State]:
         """`forward` for checked arguments. Masked tokens come in as zeros."""
         raise NotImplementedError
+
+    def projections(self) -> list[Tensor]:
+        """The matrices that map between spaces, which Muon trains. By default, all but tables."""
+        return [
+            parameter
+            for module in self.modules()
+            if getattr(module, "is_projection", not isinstance(module, nn.Embedding))
+            for parameter in module.parameters(recurse=False)
+            if parameter.ndim == 2
+        ]
+
+    def output_parameters(self) -> list[Tensor]:
+        """What `zero_init` sets to zero, so that the output starts as zero."""
+        try:
+            output = attrgetter(self.output_name)(self)
+        except AttributeError:
+            return []
+        if isinstance(output, nn.Linear):
+            return list(output.parameters())
+        return [output] if isinstance(output, nn.Parameter) else []
 
 
 def require_positive(**sizes: int) -> None:

@@ -45,6 +45,22 @@ def queries_and_keys(q: Tensor, k: Tensor, token_axes: str) -> dict[str, int | N
     return dict(zip(token_axes, q.shape, strict=False))
 
 
+def recurrence_inputs(
+    q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, token_axes: str
+) -> dict[str, int | None]:
+    """Check what every rule takes, and return the axes of a gate with one value for each head."""
+    tokens = queries_and_keys(q, k, token_axes)
+    tensor("v", v, {**tokens, "HV": None, "V": None}, (q.dtype,), q.device)
+    key_heads, (value_heads, value_size) = q.shape[-2], v.shape[-2:]
+    if value_heads == 0 or value_heads % key_heads or value_size == 0:
+        raise ValueError(
+            f"v needs a multiple of the {key_heads} key heads and at least one channel, "
+            f"got shape {list(v.shape)}"
+        )
+    mask(real, tokens, q.device)
+    return {**tokens, "HV": value_heads}
+
+
 def mask(value: Tensor | None, tokens: dict[str, int | None], device: torch.device) -> None:
     if value is not None:
         tensor("mask", value, tokens, (torch.bool,), device)

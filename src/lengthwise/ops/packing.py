@@ -2,9 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Layout(NamedTuple):
+    """Which tokens of a call exist, and where its sequences begin."""
+
+    mask: Tensor | None  # [B, T]
+    cu_seqlens: Tensor | None  # [N + 1]
+
 
 Tensors = Sequence[Tensor]
 # (inputs [B, T, ...], states [B, ...], mask [B, T]) -> (output [B, T, ...], states)

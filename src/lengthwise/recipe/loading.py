@@ -6,15 +6,16 @@ Later wins: what the file extends, the file, the arm, and then the caller's chan
 import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from lengthwise.data import TextData
+from lengthwise.config.overrides import apply_changes
+from lengthwise.config.settings import validate
 from lengthwise.errors import UserError, suggest
-from lengthwise.files import PathLike, path_list
-from lengthwise.recipe.files import locate, read
+from lengthwise.extensions import UnknownNameError, import_files
+from lengthwise.files import PathLike, absolute, local_or_named, path_list
+from lengthwise.recipe.lookup import locate, own_imports, read
 from lengthwise.recipe.schema import Recipe, Study
-from lengthwise.settings import apply_changes, validate
+from lengthwise.runs.folder import RunFolder
 
 MOST_RUNS = 1000
 
@@ -27,31 +28,43 @@ class Overrides:
     steps: int | None = None
     seed: int | None = None
     changes: Mapping[str, Any] = field(default_factory=dict)
+    imports: PathLike | Iterable[PathLike] = ()
 
 
 def load(source: PathLike, overrides: Overrides | None = None, arm: str | None = None) -> Recipe:
     """`source` is a preset or a file, and may end in ``:ARM``."""
     overrides = overrides or Overrides()
-    path, named_arm = locate(source)
+    location = locate(source)
+    path, named_arm = location.path, location.arm
     values = {"name": path.stem, **read(path)}
     if arm := arm or named_arm:
         arms = study(source, overrides).arms
         if arm not in arms:
             hint = suggest(arm, arms) if arms else "It has no arms."
             raise UserError(f"{path.stem} has no arm {arm!r}. {hint}")
+        if any(key.partition(".")[0] == "imports" for key in arms[arm]):
+            raise UserError(f"The arm {arm} sets imports. Put them at the top of the recipe.")
         values = apply_changes(values, {**arms[arm], "arm": arm})
+    if any(key.partition(".")[0] == "imports" for key in overrides.changes):
+        raise UserError("The setting imports cannot be changed. To add a file, pass `imports`.")
     values = apply_changes(values, overrides.changes)
     if overrides.seed is not None:
         values["seed"] = overrides.seed
-    recipe = _with_data(validate(Recipe, values), overrides.data)
+    files = [*own_imports(location), *map(absolute, path_list(overrides.imports))]
+    recipe = _with_paths(_validated(values, files), overrides.data)
     if overrides.steps is None:
         return recipe
     return recipe.model_copy(update={"train": recipe.train.scaled(overrides.steps)})
 
 
+def load_stored(folder: RunFolder) -> Recipe:
+    """A run's own recipe. It runs none of the files that it names."""
+    return load(folder.path.resolve())
+
+
 def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list[Recipe]:
     """A study's runs: the arms that fit a pattern, or else all, each on each of its seeds."""
-    arms, named_arm = study(source, overrides).arms, locate(source)[1]
+    arms, named_arm = study(source, overrides).arms, locate(source).arm
     patterns = patterns or ([named_arm] if named_arm else list(arms))
     # A pattern that fits nothing is kept, for `load` to refuse by name.
     fitting = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
@@ -60,7 +73,7 @@ def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list
     if count > MOST_RUNS:
         raise UserError(f"This study has {count:,} runs, and the limit is {MOST_RUNS:,}.")
     bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen}
-    on_text = [arm for arm, recipe in bare.items() if isinstance(recipe.data, TextData)]
+    on_text = [arm for arm, recipe in bare.items() if recipe.data.reads_text]
     recipes = []
     for arm, recipe in bare.items():
         data = overrides.data if arm in on_text or not on_text else None
@@ -72,7 +85,7 @@ def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list
 
 def study(source: PathLike, overrides: Overrides) -> Study:
     changes = {key: v for key, v in overrides.changes.items() if key.partition(".")[0] == "study"}
-    values = apply_changes(read(locate(source)[0]), changes)
+    values = apply_changes(read(locate(source).path), changes)
     found = validate(Study, values.get("study", {}), "study")
     for name in found.only or []:
         if name not in found.arms:
@@ -81,28 +94,24 @@ def study(source: PathLike, overrides: Overrides) -> Study:
     return found.model_copy(update={"arms": arms})
 
 
-def _with_data(recipe: Recipe, given: PathLike | Iterable[PathLike] | None) -> Recipe:
-    """Put in --data, and make local paths absolute, so that the recipe works from anywhere."""
-    data, model = recipe.data, recipe.model
-    paths = path_list(given)
-    if isinstance(data, TextData):
-        update: dict[str, Any] = {
-            "paths": [_absolute(path) for path in paths or data.paths],
-            "validation": [_absolute(path) for path in data.validation],
-            "tokenizer": _local_or_named(data.tokenizer),
-        }
-        if update["paths"]:
-            update["dataset"] = None
-        data = data.model_copy(update=update)
-    elif paths:
-        raise UserError(f"{recipe.label} trains on the generated task {data.task}: drop --data.")
-    model = model.model_copy(update={"init_from": _local_or_named(model.init_from)})
-    return recipe.model_copy(update={"data": data, "model": model})
+def _validated(values: dict[str, Any], files: list[str]) -> Recipe:
+    """Run `files` first. The recipe may name others, if it is a stored one."""
+    import_files(files)
+    withheld = [file for file in values["imports"] if file not in files]
+    try:
+        return validate(Recipe, {**values, "imports": list(dict.fromkeys(files or withheld))})
+    except UnknownNameError as error:
+        if not withheld:
+            raise
+        raise UserError(
+            f"{error} This run was made with {', '.join(withheld)}, but a stored folder never "
+            "runs code by itself."
+        ) from None
 
 
-def _absolute(path: PathLike) -> str:
-    return str(Path(path).expanduser().resolve())
-
-
-def _local_or_named(name: str | None) -> str | None:
-    return _absolute(name) if name and Path(name).expanduser().exists() else name
+def _with_paths(recipe: Recipe, given: PathLike | Iterable[PathLike] | None) -> Recipe:
+    """Put in the caller's text, and make local paths absolute, so that it works from anywhere."""
+    model = recipe.model.model_copy(update={"init_from": local_or_named(recipe.model.init_from)})
+    return recipe.model_copy(
+        update={"data": recipe.data.with_paths(path_list(given)), "model": model}
+    )

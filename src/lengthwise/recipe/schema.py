@@ -2,18 +2,18 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator, model_validator
 
-from lengthwise.data import DataSettings, TextData
+from lengthwise.config.settings import Settings
+from lengthwise.config.yaml_text import format_yaml
+from lengthwise.data import DataSettings, TextData, read_section
 from lengthwise.errors import UserError, suggest
-from lengthwise.evaluate.settings import EvalSettings
-from lengthwise.models.config import Architecture
+from lengthwise.models.config import Architecture, LengthwiseConfig
 from lengthwise.models.layers import check_layers
-from lengthwise.nn.curvature import CCQOptions
-from lengthwise.recipe.files import FORMAT_VERSION
-from lengthwise.settings import Settings
-from lengthwise.train.settings import TrainSettings
-from lengthwise.yaml_text import format_yaml
+from lengthwise.nn.ccq import CCQOptions
+from lengthwise.recipe.eval_section import EvalSettings
+from lengthwise.recipe.lookup import FORMAT_VERSION
+from lengthwise.recipe.train_section import TrainSettings
 
 ArmName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}$")]  # also a folder's
 Seed = Annotated[NonNegativeInt, Field(lt=2**63)]
@@ -35,16 +35,17 @@ class Recipe(Settings):
     name: str
     arm: ArmName | None = None  # the arm of a study that has been applied
     seed: Seed = 0
+    imports: list[str] = []  # Python files that register mixers and tasks
     model: ModelSettings = ModelSettings()
-    data: DataSettings = TextData()
+    data: SerializeAsAny[DataSettings] = TextData()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     study: Study = Study()
 
     @field_validator("data", mode="before")
     @classmethod
-    def _is_text_by_default(cls, data: object) -> object:
-        return {"task": "text", **data} if isinstance(data, dict) else data
+    def _by_its_task(cls, data: object) -> DataSettings:
+        return read_section(data)
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -58,9 +59,9 @@ class Recipe(Settings):
             if goal.metric not in data.metrics:
                 hint = suggest(goal.metric, data.metrics)
                 raise UserError(f"Validation on this data has no metric {goal.metric!r}. {hint}")
-        if self.eval.probes and isinstance(data, TextData):
+        if self.eval.probes and not data.probe_scores:
             raise UserError(
-                "eval.probes needs a generated task. On text, use: eval --task geometry"
+                f"eval.probes: {data.task} has no probe. A model of text can be scored on geometry."
             )
         return self
 
@@ -75,6 +76,10 @@ class Recipe(Settings):
     @property
     def eval_lengths(self) -> list[int]:
         return self.eval.lengths_for(self.training_length)
+
+    def new_config(self, vocab_size: int, **tokens: Any) -> LengthwiseConfig:
+        shape = self.model.model_dump(include=set(Architecture.model_fields))
+        return LengthwiseConfig(vocab_size=vocab_size, **shape, **tokens)
 
     def resolved(self) -> dict[str, Any]:
         """Every setting of one run, defaults included."""

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 
-from lengthwise.report.gather import Panel, Run, is_share
+from lengthwise.report.gather import Panel, Run
 from lengthwise.report.grids import HeatMap
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -71,9 +71,9 @@ def score_chart(panel: Panel, look: Look) -> str:
             _length_axis(axes, legend, panel)
         axes.yaxis.set_major_formatter(ScalarFormatter(useOffset=False))
         axes.set_ylabel(panel.title)
-        if is_share(panel.metric):
+        if panel.about.scale == "share":
             axes.set_ylim(-0.02, 1.04)
-        elif panel.metric.endswith(("perplexity", "bits_per_byte")):
+        elif panel.about.scale == "loss":
             low, high = axes.get_ylim()
             margin = max(0, LEAST_SPAN * high - (high - low)) / 2
             axes.set_ylim(low - margin, high + margin)
@@ -102,9 +102,9 @@ def heat_map(grid: HeatMap) -> str:
     for (x, y), scores in grid.cells.items():
         values[rows.index(y), columns.index(x)] = np.mean([score.value for score in scores])
     size = float(np.abs(values[np.isfinite(values)]).max(initial=1e-9))
-    signed = grid.metric.endswith(("gap", "change"))
+    signed = grid.about.scale == "signed"
     colours = matplotlib.colormaps["RdBu_r" if signed else "viridis"]
-    scale = Normalize(-size if signed else 0, 1 if is_share(grid.metric) else size)
+    scale = Normalize(-size if signed else 0, 1 if grid.about.scale == "share" else size)
     svg = io.StringIO()
     with chart(svg, 0, (5.4, min(5, 1.3 + 0.3 * len(rows)))) as (axes, _):
         edges = (np.arange(count + 1) - 0.5 for count in values.shape[::-1])

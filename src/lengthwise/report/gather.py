@@ -10,6 +10,7 @@ from lengthwise.errors import UserError
 from lengthwise.runs import intervals, metrics, results
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.intervals import Estimate
+from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Condition, Score
 
 # Scores that differ in these measure different things. Other conditions are lines of one panel.
@@ -51,7 +52,7 @@ class Line:
         if not others:
             return Estimate(first.value, first.low, first.high)
         value, low, high = intervals.mean([score.value for score in scores])
-        if is_share(first.metric) and low is not None and high is not None:
+        if first.about.scale == "share" and low is not None and high is not None:
             low, high = max(0.0, low), min(1.0, high)
         return Estimate(value, low, high)
 
@@ -64,7 +65,7 @@ class Panel:
     task: str
     metric: str
     setting: str
-    axis: str
+    about: Metric
     unit: str
     training_lengths: set[int] = field(default_factory=set)
     lines: dict[tuple[str, str], Line] = field(default_factory=dict)
@@ -75,13 +76,11 @@ class Panel:
 
     @property
     def title(self) -> str:
-        return self.metric.replace("_", " ").capitalize()
+        return self.about.label
 
-
-def is_share(metric: str) -> bool:
-    return metric.endswith(
-        ("accuracy", "weight", "acc", "acc_norm", "_score", "average", "alignment")
-    )
+    @property
+    def axis(self) -> str:
+        return self.about.axis
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
@@ -125,20 +124,19 @@ def named_scores(runs: list[Run]) -> Iterator[tuple[str, Run, Score]]:
 
 def panels(runs: list[Run]) -> list[Panel]:
     """The curves. Scores of one depth or head, and those of no length, are for `grids`."""
-    found: dict[tuple[str, str, str, str], Panel] = {}
+    found: dict[tuple[str, str, str], Panel] = {}
     for arm, run, score in named_scores(runs):
-        condition, by_layer = dict(score.condition), score.task == "geometry"
-        if score.length is None or "depth" in condition or (by_layer and "head" in condition):
+        if score.length is None or score.is_detail:
             continue
-        axis, place = "Position" if score.metric == "loss_by_position" else "Length", score.length
-        if by_layer:
-            axis, place, condition["length"] = "Layer", int(condition.pop("layer", 0)), score.length
+        about, condition, place = score.about, dict(score.condition), score.length
+        if about.axis == "Layer":
+            place, condition["length"] = int(condition.pop("layer", 0)), score.length
         words = describe(condition)
         setting = ", ".join(words.pop(key) for key in PANEL_CONDITIONS if key in words)
-        if score.metric == "alignment":  # Each model has four lines, and layers of its own.
+        if about.chart_per_arm:
             setting = f"{arm}, {setting}"
-        key = (score.task, score.metric, setting, axis)
-        panel = found.setdefault(key, Panel(*key, str(run.info.get("unit", "tokens"))))
+        key = (score.task, score.metric, setting)
+        panel = found.setdefault(key, Panel(*key, about, str(run.info.get("unit", "tokens"))))
         if isinstance(trained := run.info.get("training_length"), int):
             panel.training_lengths.add(trained)
         name = (arm, ", ".join(words.values()))

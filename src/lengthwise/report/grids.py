@@ -4,10 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from lengthwise.report.gather import Line, Run, describe, named_scores
+from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Score
-
-# Of the figures that the geometry probe has for each head, those that get a map.
-MAPPED = ("alignment_gap", "strength", "margin_change")
 
 
 @dataclass
@@ -15,7 +13,7 @@ class HeatMap:
     """One arm's scores by two axes. A cell holds a score for each seed."""
 
     task: str
-    metric: str
+    about: Metric
     setting: str
     across: str
     down: str
@@ -23,8 +21,7 @@ class HeatMap:
 
     @property
     def title(self) -> str:
-        name = self.metric.replace("_", " ").capitalize()
-        return f"{name} by {self.across.lower()} and {self.down.lower()}"
+        return f"{self.about.label} by {self.across.lower()} and {self.down.lower()}"
 
     @property
     def counts(self) -> list[int]:
@@ -34,19 +31,17 @@ class HeatMap:
 def heat_maps(runs: list[Run]) -> list[HeatMap]:
     found: dict[tuple[str, ...], HeatMap] = {}
     for arm, _, score in named_scores(runs):
-        condition = dict(score.condition)
-        if "depth" in condition and score.length:
-            axes, cell = ("Length", "Depth"), (score.length, float(condition.pop("depth")))
-        elif score.task == "geometry" and "head" in condition and score.metric in MAPPED:
-            axes, cell = (
-                ("Layer", "Head"),
-                (int(condition.pop("layer", 0)), float(condition.pop("head"))),
-            )
-            condition["length"] = score.length or 0
-        else:
+        about, condition = score.about, dict(score.condition)
+        if about.detail is None or not (score.is_detail and about.mapped and score.length):
             continue
-        key = (score.task, score.metric, ", ".join([arm, *describe(condition).values()]), *axes)
-        found.setdefault(key, HeatMap(*key)).cells[cell].append(score)
+        across, down = score.length, float(condition.pop(about.detail))
+        if about.axis == "Layer":
+            across, condition["length"] = int(condition.pop("layer", 0)), score.length
+        setting = ", ".join([arm, *describe(condition).values()])
+        grid = HeatMap(score.task, about, setting, about.axis, about.detail.capitalize())
+        found.setdefault((score.task, score.metric, setting), grid).cells[across, down].append(
+            score
+        )
     return list(found.values())
 
 
@@ -65,12 +60,7 @@ def tables(runs: list[Run]) -> dict[str, Table]:
     found: dict[str, Table] = defaultdict(Table)
     for arm, _, score in sorted(named_scores(runs), key=lambda named: named[2].metric == "average"):
         if score.length is None:
-            title = (
-                "LongBench"
-                if score.task.startswith("longbench")
-                else "Language modelling and reasoning"
-            )
             line = Line(arm, ", ".join(describe(score.condition).values()))
-            row = found[title].rows[score.task, score.metric]
+            row = found[score.about.table].rows[score.task, score.metric]
             row.setdefault(line.label, line).scores[0].append(score)
     return found

@@ -8,28 +8,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
+from lengthwise.files import write_text
 from lengthwise.report import charts, grids
 from lengthwise.report.gather import Run, arm_names, panels, read_runs
-
-EXPLANATIONS = {
-    "perplexity": "Each document is cut into windows of this length. Lower is better.",
-    "bits_per_byte": "The same loss by the byte of text, so that tokenizers compare.",
-    "same_target_perplexity": "The same target tokens, under each length of context.",
-    "same_target_bits_per_byte": "The same target tokens, under each length of context.",
-    "context_gain": "Bits per byte saved on those targets, against the shortest context. "
-    "Above zero, context helps.",
-    "joint_accuracy": "Both answers are right. The recall follows the model's own sum.",
-    "running_sum_accuracy": "A linear read-out of the sum so far, fitted at the training length.",
-    "attention_weight": "The weight that the best head gives to the right value.",
-    "attention_margin": "That head's score for the right value, less its best for another token.",
-    "loss_by_position": "Nats a token in the longest windows, since the point before.",
-    "accuracy": "The share of answers that hold the hidden value.",
-    "alignment": "The share of a centred key that lies in the covariance's top 16 eigenvectors.",
-    "alignment_gap": "The needle's alignment less the distractors'. CCQ expects it below zero.",
-    "strength": "CCQ's λ, averaged over the prompt.",
-    "margin": "The last unit query's score for the needle's value, less that for a distractor.",
-    "margin_change": "What CCQ adds to that margin. Above zero, it helps.",
-}
+from lengthwise.runs.folder import RunFolder
 
 
 def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
@@ -73,9 +55,22 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
         maps=maps,
         tables=grids.tables(runs),
         curves=curves,
-        explanations=EXPLANATIONS,
     )
     return page, figures
+
+
+def write(paths: list[Path], page: Path, figures: Path | None = None) -> Path:
+    """Write the page over these folders, and to `figures` each chart of scores."""
+    html, drawn = render(paths)
+    write_text(page, html)
+    if figures is not None:
+        for name, svg in drawn.items():
+            write_text(figures / f"{name}.svg", svg)
+    return page
+
+
+def update(folder: RunFolder) -> Path:
+    return write([folder.path], folder.report)
 
 
 def _file_name(*parts: str) -> str:

@@ -29,14 +29,14 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The system frees the lock when its holder dies."""
         if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. --out takes a folder.")
+            raise UserError(f"{self.path} is a file. `out` takes a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
             raise UserError(
-                f"Another process is writing to {self.path}. Wait for it, or choose another --out."
+                f"Another process is writing to {self.path}. Wait for it, or choose another `out`."
             ) from None
         try:
             remove_drafts(self.path)
@@ -44,6 +44,12 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def stores(self, file: Path) -> bool:
+        """Whether a file here was written by a run or saved with a model, and not by the user."""
+        configs = (folder / "config.json" for folder in (self.path, self.model))
+        marks = self.info, self.checkpoints, self.metrics, *configs
+        return file.name == self.recipe.name and any(mark.exists() for mark in marks)
 
     def members(self) -> list["RunFolder"]:
         """The runs of a study, which lie in ``<arm>/seed-<n>``."""

@@ -47,12 +47,18 @@ def mean(values: ArrayLike) -> Estimate:
 
 
 def mean_share(values: ArrayLike) -> Estimate:
-    """For values from 0 to 1. Wilson's interval is for the most spread that they could have.
+    """For values from 0 to 1."""
+    return pooled_share(values, np.ones_like(values))
 
-    So it serves where they are all 0 or 1, and where too few differ to show their spread.
+
+def pooled_share(hits: ArrayLike, trials: ArrayLike) -> Estimate:
+    """Σ hits / Σ trials, where only the pairs are independent.
+
+    Wilson's interval is for the most spread that the shares could have. So it serves where they are
+    all 0 or 1, and where too few differ to show their spread.
     """
-    shares = np.asarray(values, np.float64)
+    shares = np.divide(hits, trials)
+    value, low, high = ratio(hits, trials)
     if np.isin(shares, (0, 1)).all() or np.ptp(shares) == 0:
-        return proportion(float(shares.sum()), len(shares))
-    value, low, high = mean(shares)
+        return proportion(min(1.0, value) * len(shares), len(shares))._replace(value=value)
     return Estimate(value, max(0.0, low or 0.0), min(1.0, high or 1.0))

@@ -7,9 +7,9 @@ from typing import ClassVar, Self
 
 from pydantic import ConfigDict
 
+from lengthwise.config.settings import Settings, validate
 from lengthwise.errors import UserError, check_version
 from lengthwise.files import read_json_lines, write_text
-from lengthwise.settings import Settings, validate
 
 
 class Record(Settings):

@@ -51,7 +51,7 @@ def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> N
 def not_finite(what: str, step: int) -> UserError:
     return UserError(
         f"{what} is not finite at step {step}. The checkpoints are intact. Lower the learning "
-        "rate, and train into another --out."
+        "rate, and train into another `out`."
     )
 
 
@@ -66,7 +66,7 @@ def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:
         if trained_on != data:
             raise UserError(
                 f"The run in {folder.parent} began on other text or with another tokenizer. "
-                "Pass the same --data to resume it, or choose another --out."
+                "Pass the same `data` to resume it, or choose another `out`."
             )
         weights, parameters = load_file(path / WEIGHTS), optimizer.parameters
         if {k: x.shape for k, x in weights.items()} != {k: x.shape for k, x in parameters.items()}:

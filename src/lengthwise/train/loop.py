@@ -13,16 +13,17 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from lengthwise import allocator, hardware
-from lengthwise.data.batches import Batch, Source
+from lengthwise.data.batches import Batch
+from lengthwise.data.source import Source
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.progress import note, track
+from lengthwise.recipe.train_section import Phase, TrainSettings
 from lengthwise.runs import metrics
 from lengthwise.runs.folder import RunFolder
 from lengthwise.train import checkpoints, ranks, sharding, trackers
 from lengthwise.train.optimizer import Optimizer, select
 from lengthwise.train.plan import Plan, Position
-from lengthwise.train.settings import Phase, TrainSettings
 from lengthwise.train.signals import stop_requests
 
 WORTH_ESTIMATING = 1000  # steps
@@ -62,7 +63,7 @@ class Trainer:
         self.plan = Plan(self.settings, position)
         if len(set(self.ranks.gather((position.step, self.source.fingerprint)))) > 1:
             raise UserError(
-                "The ranks found different checkpoints or data. Put --out and LENGTHWISE_CACHE on "
+                "The ranks found different checkpoints or data. Put `out` and LENGTHWISE_CACHE on "
                 "a file system that all nodes share."
             )
 
@@ -166,7 +167,7 @@ class Trainer:
         # FSDP settles once which parameters it trains. There, the gradients are made and dropped.
         for parameter in self.model.parameters():
             parameter.requires_grad_(self.ranks.sharded or parameter not in frozen)
-        absent = select(self.model, [] if phase.attention else ["attention"])
+        absent = {p for block in self.model.blocks() if block.absent for p in block.parameters()}
         if (frozen | absent).issuperset(self.model.parameters()):
             raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
 
@@ -202,8 +203,9 @@ class Trainer:
 
         # A phase's goal is judged at its full length, and so not before the curriculum is there.
         growing = plan.longest < plan.full_length
-        if curriculum and growing and step % curriculum.every == 0:
-            plan.position.length_gain += curriculum.increment * curriculum.met(scores(plan.longest))
+        due = growing and curriculum is not None and step % curriculum.every == 0
+        if curriculum and due and curriculum.met(scores(plan.longest)):
+            plan.position.length_gain += curriculum.increment
         judged = goal is not None and not growing and step % goal.every == 0
         row = {}
         if judged or (every and (step % every == 0 or step == plan.phase_end)):

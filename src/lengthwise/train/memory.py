@@ -9,8 +9,8 @@ import torch
 from lengthwise import hardware
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseConfig, LengthwiseForCausalLM
+from lengthwise.recipe.train_section import TrainSettings
 from lengthwise.train import ranks
-from lengthwise.train.settings import TrainSettings
 
 WEIGHT_BYTES = 4
 TRAINING_BYTES = 12  # a weight, its gradient and at least one moment

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lengthwise.torch_private import update_each
 from lengthwise.train.sharding import sliced, whole
 
 # Five rounds of this odd quintic bring every singular value near 1 (Jordan et al., 2024).
@@ -61,11 +62,12 @@ class Muon(torch.optim.Optimizer):
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
         gradients = [matrix.grad for matrix in matrices]
         momenta = [self.state[matrix]["momentum"] for matrix in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        directions = torch._foreach_lerp(gradients, momenta, group["momentum"])  # Nesterov
+        update_each("lerp_", momenta, gradients, 1 - group["momentum"])
+        directions = [gradient.clone() for gradient in gradients]
+        update_each("lerp_", directions, momenta, group["momentum"])  # Nesterov
         rows, columns = matrices[0].shape
         rate = group["lr"] * max(1, rows / columns) ** 0.5
         updates = orthogonalize(torch.stack([whole(x) for x in directions]), self.dtype)
         updates = updates.to(matrices[0].dtype).contiguous()
-        torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_sub_(matrices, list(map(sliced, updates, matrices)), alpha=rate)
+        update_each("mul_", matrices, 1 - group["lr"] * group["weight_decay"])
+        update_each("sub_", matrices, list(map(sliced, updates, matrices)), alpha=rate)

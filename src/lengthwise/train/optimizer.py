@@ -9,10 +9,8 @@ from torch import Tensor
 
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.models.blocks import Block
-from lengthwise.nn.basics import Linear
+from lengthwise.recipe.train_section import OptimizerSettings
 from lengthwise.train.muon import Muon
-from lengthwise.train.settings import OptimizerSettings
 from lengthwise.train.sharding import sliced
 
 # A projection to a few gates is a set of separate vectors rather than a map between spaces.
@@ -25,7 +23,7 @@ class Optimizer:
     ) -> None:
         self.parameters = dict(model.named_parameters())
         self.rules: dict[str, torch.optim.Optimizer] = {}  # by the name of their rate
-        projections = [m.weight for m in model.model.layers.modules() if isinstance(m, Linear)]
+        projections = [w for block in model.blocks() for w in block.projections()]
         matrices: set[Tensor] = {w for w in projections if min(w.shape) >= THINNEST_FOR_MUON}
         self._on_muon = matrices if settings.name == "muon" else set()
         scales = {p: by for part, by in settings.lr_scale.items() for p in select(model, [part])}
@@ -77,7 +75,7 @@ class Optimizer:
 def select(model: LengthwiseForCausalLM, patterns: list[str]) -> set[Tensor]:
     """The parameters of the blocks with a named mixer, and those whose names fit a pattern."""
     chosen: set[Tensor] = set()
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    blocks = model.blocks()
     for pattern in patterns:
         found = [p for block in blocks if block.mixer_name == pattern for p in block.parameters()]
         named = model.named_parameters(remove_duplicate=False)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lengthwise.data.batches import generator
-from lengthwise.train.settings import Phase, TrainSettings
+from lengthwise.recipe.train_section import Phase, TrainSettings
 
 
 @dataclass

@@ -14,8 +14,8 @@ from lengthwise import hardware
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.progress import console
+from lengthwise.recipe.train_section import TrainSettings
 from lengthwise.train import sharding
-from lengthwise.train.settings import TrainSettings
 
 T = TypeVar("T")
 
@@ -98,5 +98,5 @@ def _check_devices(name: str, device: torch.device) -> None:
     here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device.type != "cpu" and here > (devices := torch.accelerator.device_count()):
         raise UserError(
-            f"This node has {here} ranks for {devices} devices. Lower --nproc-per-node."
+            f"This node has {here} ranks for {devices} devices. Start fewer with torchrun."
         )

@@ -11,13 +11,12 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.models.blocks import Block
 
 
 def shard(model: LengthwiseForCausalLM, device: torch.device) -> None:
     """A block is gathered only while it runs. The model moves to the device block by block."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    for module in [*(m for m in model.modules() if isinstance(m, Block)), model]:
+    for module in [*model.blocks(), model]:
         fully_shard(module, mesh=mesh)
 
 

@@ -1,0 +1,44 @@
+"""The values of options that take more than typer's own parsing."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lengthwise.config.yaml_text import parse_yaml
+from lengthwise.errors import UserError
+
+
+def parse_changes(assignments: Iterable[str] | None) -> dict[str, Any]:
+    changes = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set takes KEY=VALUE, got {assignment!r}.")
+        changes[key.strip()] = parse_yaml(value, f"The value of --set {key}")
+    return changes
+
+
+def with_rest(data: list[str] | None, rest: list[str]) -> list[str] | None:
+    for word in rest:
+        if not data or not Path(word).exists():
+            raise UserError(f"Unexpected argument {word!r}. Text goes after --data.")
+    return data and [*data, *rest]
+
+
+def parse_lengths(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    lengths: list[int] = []
+    for part in text.split(","):
+        words = [word.strip() for word in part.split(":")]
+        numbers = [int(word) for word in words if word.isdecimal() and not word.startswith("0")]
+        if len(numbers) == len(words) == 1:
+            lengths += numbers
+        elif len(numbers) == len(words) == 3 and 0 <= numbers[1] - numbers[0] <= 1000 * numbers[2]:
+            lengths += range(numbers[0], numbers[1] + 1, numbers[2])
+        else:
+            raise UserError(
+                "--lengths takes whole numbers such as 1024,4096, or up to 1,000 steps such as "
+                f"4096:20480:2048, got {text!r}."
+            )
+    return lengths

@@ -1,0 +1,1 @@
+"""Typed settings, changes to them by dotted key, and YAML."""

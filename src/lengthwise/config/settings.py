@@ -1,0 +1,94 @@
+"""Typed settings, and their error messages."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from lengthwise.errors import UserError, suggest
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _a_flag_is_no_number(cls, given: object, check: Callable[[object], Self]) -> Self:
+        """YAML reads yes, on and true as flags, and pydantic would take them for 1."""
+        settings = check(given)
+        for key, value in given.items() if isinstance(given, Mapping) else ():
+            taken = getattr(settings, key)
+            several = isinstance(value, list | tuple) and isinstance(taken, list | tuple)
+            for before, after in zip(value, taken, strict=False) if several else [(value, taken)]:
+                if isinstance(before, bool) and not isinstance(after, bool):
+                    raise ValueError(f"{key} takes a number, got {before}.")
+        return settings
+
+
+S = TypeVar("S", bound=Settings)
+
+Length = Annotated[int, Field(gt=0, le=2**24)]
+Size = Annotated[int, Field(gt=0, le=2**20)]  # of a width, a vocabulary or a batch
+
+# One path may stand for a list of one.
+Paths = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+def validate(kind: type[S], values: object, where: str = "") -> S:
+    """Build settings, or raise one message that names the key at fault."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and every other branch of a union fail.
+        details = min(
+            error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"]))
+        )
+        if isinstance(cause := details.get("ctx", {}).get("error"), UserError):
+            raise cause from None
+        raise UserError(_explain(kind, values, details, where)) from None
+
+
+def _explain(kind: type[Settings], values: object, details: ErrorDetails, where: str) -> str:
+    path = _keys(values, details["loc"])
+    if details["type"] == "missing":
+        path.append(str(details["loc"][-1]))
+    key = ".".join(filter(None, [where, *path]))
+    if details["type"] == "extra_forbidden":
+        return f"Unknown setting {key}. {suggest(path[-1], _known(kind, path[:-1]))}"
+    if details["type"] == "missing":
+        return f"The setting {key} is required."
+    if details["type"] == "value_error":
+        cause = details["ctx"]["error"]
+        return f"{key}: {cause}" if key else str(cause)
+    return f"{key or 'settings'}: {details['msg']}, got {details['input']!r:.80}."
+
+
+def _keys(values: Any, location: Iterable[int | str]) -> list[str]:
+    """The steps of pydantic's location that the user wrote; the others name branches of unions."""
+    path = []
+    for step in location:
+        in_list = isinstance(values, list | tuple) and isinstance(step, int)
+        if in_list or (isinstance(values, Mapping) and step in values):
+            values = values[step]
+            path.append(str(step))
+    return path
+
+
+def _known(kind: type[Settings], path: list[str]) -> list[str]:
+    """The keys that may stand at a path."""
+    if not path:  # A user's annotations need not have a schema.
+        return list(kind.model_fields)
+    schema = kind.model_json_schema()
+
+    def branches(node: dict[str, Any]) -> list[dict[str, Any]]:
+        if "$ref" in node:
+            return branches(schema["$defs"][node["$ref"].rpartition("/")[2]])
+        options = node.get("anyOf") or node.get("oneOf")
+        return [leaf for option in options for leaf in branches(option)] if options else [node]
+
+    nodes = branches(schema)
+    for step in path:
+        children = (node.get("items") or node.get("properties", {}).get(step) for node in nodes)
+        nodes = [leaf for child in children if child for leaf in branches(child)]
+    return list(dict.fromkeys(key for node in nodes for key in node.get("properties", {})))

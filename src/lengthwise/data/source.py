@@ -1,0 +1,84 @@
+"""What a model trains on: a recipe's `data` section, and the source of batches that it prepares."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Protocol, Self
+
+from transformers import PreTrainedTokenizerBase
+
+from lengthwise.config.settings import Settings
+from lengthwise.data.batches import Batch
+from lengthwise.data.text.shards import Shards
+from lengthwise.errors import UserError
+
+
+class Source(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the batches would, under the same recipe."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None: ...
+
+    @property
+    def held_out(self) -> Mapping[str, Shards]:
+        """Text that is not trained on, by name. Validation takes the first."""
+
+    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+        """A pure function of its arguments, so a resume needs no state of the data."""
+
+
+class DataSettings(Settings):
+    """The `data` section. Its `task` picks the subclass."""
+
+    reads_text: ClassVar[bool] = False  # whether its models have a tokenizer
+    evaluator: ClassVar[str]  # the name of the one that validates it
+
+    task: str
+
+    @property
+    def unit(self) -> str:
+        """What a length counts."""
+        return "tokens"
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those of validation."""
+        raise NotImplementedError
+
+    @property
+    def default_score(self) -> str:
+        """The task that a run is scored on at its end."""
+        return self.task
+
+    @property
+    def probe_scores(self) -> list[str]:
+        """The tasks that `eval.probes` adds."""
+        return []
+
+    @property
+    def planned_vocabulary(self) -> int:
+        """The size of the vocabulary, as far as it is known without reading anything."""
+        raise NotImplementedError
+
+    def check_length(self, length: int) -> None:
+        """Raise a UserError if no row has this length."""
+
+    def row_tokens(self, length: int) -> int:
+        """The tokens in a row of this length."""
+        return length
+
+    def with_paths(self, paths: list[str]) -> Self:
+        """With the text that the caller gave, and with every path absolute."""
+        if paths:
+            raise UserError(f"This recipe trains on the generated task {self.task}: drop `data`.")
+        return self
+
+    def check_inputs(self) -> None:
+        """Raise a UserError if what it reads is missing or bad, before any work is done."""
+
+    def prepare(self, start: str | None = None) -> Source:
+        """`start` is the folder of a model that training goes on from."""
+        raise NotImplementedError

@@ -1,0 +1,82 @@
+"""The tasks of Delayed Attention Training (arXiv:2510.00258).
+
+    <bos> k₁ v₁ … kₙ vₙ <modulo> m <recall> kⱼ vⱼ        m = (v₁ + … + vₙ) mod 10
+
+The length is n, the number of pairs. The single tasks leave out one of the two questions. Token
+ids are the three markers, then the values and the keys.
+"""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lengthwise.config.settings import Size
+from lengthwise.data.tasks.questions import Questions, QuestionTask, distinct, questions
+from lengthwise.errors import UserError
+
+BOS, MODULO, RECALL, FIRST_VALUE = range(4)
+
+
+class PairsTask(QuestionTask):
+    task: Literal["joint", "modulo_only", "recall_only"]
+    keys: Size = 128
+    modulus: int = Field(default=10, ge=2, le=2**20)
+
+    @property
+    def vocab_size(self) -> int:
+        return FIRST_VALUE + self.modulus + self.keys
+
+    @property
+    def unit(self) -> str:
+        return "pairs"
+
+    @property
+    def kinds(self) -> list[str]:
+        return ["modulo", "recall"] if self.task == "joint" else [self.task.removesuffix("_only")]
+
+    @property
+    def metrics(self) -> list[str]:
+        joint = ["joint"] if self.task == "joint" else []
+        return [f"{kind}_accuracy" for kind in joint + self.kinds]
+
+    @property
+    def probe_scores(self) -> list[str]:
+        return ["probes"]
+
+    def check_length(self, length: int) -> None:
+        if length > self.keys:
+            raise UserError(
+                f"A length of {length} pairs needs as many distinct keys, but data.keys is "
+                f"{self.keys}. Use a shorter length, or train with more keys."
+            )
+
+    def ask(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Questions:
+        self.check_length(length)
+        keys = FIRST_VALUE + self.modulus + distinct(rng, rows, length, self.keys)
+        digits = rng.integers(self.modulus, size=keys.shape)
+        values = FIRST_VALUE + digits
+        tokens = np.hstack(
+            [np.full((rows, 1), BOS), np.stack([keys, values], -1).reshape(rows, -1)]
+        )
+        answers = []
+        if "modulo" in self.kinds:
+            total = FIRST_VALUE + digits.sum(1, keepdims=True) % self.modulus
+            tokens = np.hstack([tokens, np.full((rows, 1), MODULO), total])
+            answers.append(("modulo", tokens.shape[1] - 1))
+        if "recall" in self.kinds:
+            first = tokens.shape[1] + 2
+            asked = questions(rng, keys, values, queries)
+            tokens = np.hstack([tokens, np.full((rows, 1), RECALL), asked])
+            answers += [("recall", position) for position in range(first, tokens.shape[1], 2)]
+        return Questions(torch.from_numpy(tokens), answers)
+
+    def running_sums(self, tokens: Tensor, length: int) -> Tensor:
+        """[B, n]: the sum after each pair. Pair i's value, from 0, stands at position 2i + 2."""
+        return (tokens[:, 2 : 2 * length + 1 : 2] - FIRST_VALUE).cumsum(1) % self.modulus
+
+    def asked_positions(self, tokens: Tensor, length: int) -> Tensor:
+        """[B]: the position of the value that the last query asks for."""
+        return 2 * (tokens[:, 1 : 2 * length : 2] == tokens[:, -2:-1]).int().argmax(1) + 2

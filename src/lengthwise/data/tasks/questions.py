@@ -1,0 +1,59 @@
+"""Tasks whose rows end in questions. A later question is scored after the model's own answers."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+from torch import Tensor
+
+from lengthwise.data.tasks.task import Examples, Task
+from lengthwise.tokens import IGNORE
+
+
+@dataclass(frozen=True)
+class Questions:
+    tokens: Tensor  # [B, T], with the right answers in place
+    answers: list[tuple[str, int]]  # each answer's kind and position, in order
+
+
+class QuestionTask(Task):
+    """Only the answers are trained on."""
+
+    evaluator: ClassVar[str] = "answers"
+
+    queries: PositiveInt = 8  # in a training example; a scored one has a single query
+
+    def ask(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Questions:
+        raise NotImplementedError
+
+    def draw(self, rng: np.random.Generator, rows: int, length: int) -> Examples:
+        asked = self.ask(rng, rows, length, self.queries)
+        positions = [position for _, position in asked.answers]
+        targets = torch.full_like(asked.tokens, IGNORE)
+        targets[:, positions] = asked.tokens[:, positions]
+        # More queries only lower the noise. At full weight they would drown the other answers.
+        counts = Counter(kind for kind, _ in asked.answers)
+        weights = torch.zeros(targets.shape)
+        weights[:, positions] = torch.tensor([1 / counts[kind] for kind, _ in asked.answers])
+        return Examples(asked.tokens[:, :-1], targets[:, 1:], weights[:, 1:])
+
+
+def distinct(rng: np.random.Generator, rows: int, count: int, choices: int) -> NDArray[np.int64]:
+    """[rows, count] numbers below `choices`, in random order, with no repeat in a row."""
+    ranks = rng.random((rows, choices))
+    chosen = np.argpartition(ranks, count - 1, axis=1)[:, :count]
+    return np.take_along_axis(chosen, np.take_along_axis(ranks, chosen, 1).argsort(1), 1)
+
+
+def questions(
+    rng: np.random.Generator, keys: NDArray[np.int64], values: NDArray[np.int64], count: int
+) -> NDArray[np.int64]:
+    """``key value`` for up to `count` of each row's pairs. None is asked twice."""
+    rows, pairs = keys.shape
+    asked = distinct(rng, rows, min(count, pairs), pairs)
+    both = [np.take_along_axis(x, asked, 1) for x in (keys, values)]
+    return np.stack(both, -1).reshape(rows, -1)

@@ -1,0 +1,167 @@
+"""From a recipe's text to a tokenizer, training windows and a validation part."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, field_validator
+from transformers import PreTrainedTokenizerBase
+
+from lengthwise.config.settings import Paths, Settings
+from lengthwise.data.batches import Batch
+from lengthwise.data.source import DataSettings, Source
+from lengthwise.data.text import splits
+from lengthwise.data.text.documents import TextFiles, Texts, cut
+from lengthwise.data.text.hub import Dataset
+from lengthwise.data.text.rows import Reading
+from lengthwise.data.text.shards import Shards, ShardWriter, cached
+from lengthwise.data.text.tokenizer import (
+    SMALLEST_VOCABULARY,
+    Encoder,
+    load_tokenizer,
+    train_tokenizer,
+)
+from lengthwise.data.text.windows import Windows
+from lengthwise.errors import UserError
+from lengthwise.files import absolute, local_or_named
+from lengthwise.progress import note
+
+TOKENIZER_SAMPLE = 200_000_000  # characters
+TRAINER_PIECE = 2**14  # The trainer holds 256 texts at a time, however long they are.
+
+
+class ReadingSettings(Settings):
+    column: str | None = Field(default=None, min_length=1)  # of records; None finds it
+    encoding: str | None = None  # of files that are not Unicode
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"there is no encoding {name!r}. Try cp1252 or latin-1.") from None
+        return name
+
+
+class TextData(ReadingSettings, DataSettings):
+    reads_text: ClassVar[bool] = True
+    evaluator: ClassVar[str] = "perplexity"
+
+    task: Literal["text"] = "text"
+    paths: Paths = []
+    dataset: Dataset | None = None  # read when there are no paths
+    validation: Paths = []  # scored instead of a held-out part
+    holdout: float = Field(default=0.02, gt=0, le=0.5)
+    tokenizer: str | None = None  # a folder or a Hub name; None trains one
+    vocab_size: int = Field(default=4096, ge=SMALLEST_VOCABULARY, le=2**20)  # of a trained one
+
+    @property
+    def metrics(self) -> list[str]:
+        return ["perplexity", "bits_per_byte"]
+
+    @property
+    def planned_vocabulary(self) -> int:
+        return self.vocab_size
+
+    @property
+    def default_score(self) -> str:
+        return "perplexity"
+
+    def with_paths(self, paths: list[str]) -> Self:
+        update: dict[str, object] = {
+            "paths": [absolute(path) for path in paths or self.paths],
+            "validation": [absolute(path) for path in self.validation],
+            "tokenizer": local_or_named(self.tokenizer),
+        }
+        if update["paths"]:
+            update["dataset"] = None
+        return self.model_copy(update=update)
+
+    def check_inputs(self) -> None:
+        self.open()
+
+    def prepare(self, start: str | None = None) -> Source:
+        return prepare(self, load_tokenizer(start) if start and not self.tokenizer else None)
+
+    def open(self) -> tuple[TextFiles | Dataset, TextFiles | None]:
+        """The text to train on, and any that is named for validation."""
+        reading = Reading(self.column, self.encoding)
+        text = TextFiles.find(self.paths, reading) if self.paths else self.dataset
+        if text is None:
+            raise UserError("This recipe trains on text. Pass `data` with a text file or a folder.")
+        return text, TextFiles.find(self.validation, reading) if self.validation else None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: PreTrainedTokenizerBase
+    encoder: Encoder
+    training: Windows
+    validation: Shards
+
+    @property
+    def fingerprint(self) -> str:
+        return self.training.fingerprint
+
+    @property
+    def vocab_size(self) -> int:
+        return self.encoder.vocab_size
+
+    @property
+    def held_out(self) -> dict[str, Shards]:
+        return {"validation": self.validation}
+
+    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+        return self.training.batch(seed, step, rows, length)
+
+
+def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
+    """Tokenise once. The same text and tokenizer later find their shards in the cache."""
+    text, validation_files = data.open()
+    share = 0 if validation_files else data.holdout
+    key = f"{text.fingerprint} {share}"
+    if tokenizer is None:
+        tokenizer = load_tokenizer(data.tokenizer or _trained_tokenizer(text, share, key, data))
+    encoder = Encoder(tokenizer)
+    build = partial(splits.write, text=text, share=share, encoder=encoder)
+    folder = cached("shards", (key, encoder.fingerprint), build)
+    training = Windows(Shards(folder / "train"), folder.parent.name)
+    if validation_files:
+        return Corpus(tokenizer, encoder, training, prepare_scored(validation_files, encoder))
+    return Corpus(tokenizer, encoder, training, Shards(folder / "validation"))
+
+
+def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
+    """Shards that also hold each token's bytes."""
+
+    def build(draft: Path) -> None:
+        writer = ShardWriter(draft, encoder, scored=True)
+        for piece in text.pieces():
+            writer.add(piece)
+        writer.finish()
+
+    return Shards(cached("shards", ("scored", text.fingerprint, encoder.fingerprint), build))
+
+
+def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: TextData) -> str:
+    def sample() -> Iterable[str]:
+        characters = 0
+        parts = [text] if isinstance(text, TextFiles) else text.parts()
+        for piece, hold in chain.from_iterable(splits.split(part, share) for part in parts):
+            if not hold:
+                yield from (part.text for part in cut([piece.text], TRAINER_PIECE))
+                characters += len(piece.text)
+            if characters >= TOKENIZER_SAMPLE:
+                return
+
+    def build(draft: Path) -> None:
+        note(f"Training a tokenizer of {data.vocab_size:,} tokens.")
+        train_tokenizer(sample(), data.vocab_size).save_pretrained(draft)
+        if isinstance(text, TextFiles):
+            text.check_unchanged()
+
+    return str(cached("tokenizer", (key, data.vocab_size), build))

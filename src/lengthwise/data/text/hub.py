@@ -1,0 +1,81 @@
+"""A data set of the `datasets` library as a stream of pieces. A row is a document."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+from pydantic import PositiveInt
+
+from lengthwise.config.settings import Settings
+from lengthwise.data.text.documents import LONGEST_PIECE, Piece, cut
+from lengthwise.errors import UserError, first_line, suggest
+
+MOST_PARTS = 1024
+
+
+class Dataset(Settings):
+    name: str  # on the Hub, or a local folder
+    config: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    column: str = "text"
+    max_tokens: PositiveInt | None = None  # reading ends with the file that reaches this many
+
+    @property
+    def fingerprint(self) -> str:
+        folder = Path(self.name)
+        files = sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
+        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return f"{self.model_dump_json()} {stamps}"
+
+    def parts(self) -> list["Part"]:
+        """Its files in order, or runs of them if there are many."""
+        try:
+            import datasets
+        except ImportError:
+            raise UserError(
+                f"Reading {self.name} needs an extra: pip install 'lengthwise[datasets]'. "
+                "To train on your own text instead, pass `data`."
+            ) from None
+        try:
+            rows = datasets.load_dataset(
+                self.name, self.config, split=self.split, revision=self.revision, streaming=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot open the data set {self.name}: {first_line(error)} "
+                "To train on your own text instead, pass `data`."
+            ) from None
+        count = min(rows.num_shards, MOST_PARTS)
+        return [Part(self, i, rows.shard(count, i, contiguous=True)) for i in range(count)]
+
+
+@dataclass(frozen=True)
+class Part:
+    dataset: Dataset
+    index: int
+    rows: Any
+
+    def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
+        name, column = self.dataset.name, self.dataset.column
+        for number, row in enumerate(self._rows(), 1):
+            if column not in row:
+                raise UserError(
+                    f"data.dataset.column: {name} has no column {column!r}. {suggest(column, row)}"
+                )
+            if not isinstance(text := row[column], str):
+                raise UserError(
+                    f"Row {number} of part {self.index + 1} of {name} has no text in {column!r}."
+                )
+            yield from cut([text], size)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        try:
+            # By row groups. Asked for a whole Parquet file, pyarrow buffers all of it.
+            yield from self.rows.reshard()
+        except (pyarrow.ArrowException, ValueError) as error:
+            raise UserError(
+                f"Part {self.index + 1} of {self.dataset.name} is damaged: {first_line(error)}"
+            ) from None

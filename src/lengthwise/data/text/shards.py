@@ -1,0 +1,141 @@
+"""Tokenised documents on disk, memory-mapped, in a cache that is keyed by their content.
+
+tokens.bin    every document as <start> tokens <end>, in uint16 or uint32
+offsets.bin   int64: where each document begins, then the total
+bytes.bin     uint32: the UTF-8 bytes behind each token; only for text that is scored
+shards.json   the format version and the counts
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import ArrayLike, NDArray
+
+from lengthwise.data.text.documents import LONGEST_PIECE, Piece
+from lengthwise.data.text.tokenizer import Encoder
+from lengthwise.errors import UserError, check_version
+from lengthwise.files import new_folder, read_json, remove_drafts, write_json
+
+FORMAT_VERSION = 1
+UNFINISHED = "parts"  # Beside its draft, a build may keep here what the next attempt can use.
+
+
+def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The cache's folder for a key. The first process to ask builds it, and the others wait."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lengthwise"
+    digest = hashlib.sha256(f"{FORMAT_VERSION} {key}".encode()).hexdigest()[:24]
+    entry = Path(os.environ.get("LENGTHWISE_CACHE") or default) / f"{kind}-{digest}"
+    folder = entry / kind
+    if not folder.is_dir():
+        entry.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry / ".lock"):
+            if not folder.is_dir():
+                remove_drafts(entry)
+                with new_folder(folder) as draft:
+                    build(draft)
+                shutil.rmtree(entry / UNFINISHED, ignore_errors=True)
+    return folder
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        meta = read_json(folder / "shards.json")
+        check_version(meta.get("version"), FORMAT_VERSION, folder)
+        self.tokens = self._map("tokens", meta["dtype"], meta["tokens"])
+        self.offsets = self._map("offsets", "<i8", meta["documents"] + 1)
+        self.bytes = self._map("bytes", "<u4", meta["tokens"] if meta["scored"] else 0)
+
+    def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
+        if count == 0:
+            return np.empty(0, dtype)
+        file = self.folder / f"{name}.bin"
+        if not file.is_file() or file.stat().st_size != count * np.dtype(dtype).itemsize:
+            raise UserError(
+                f"The cached file {file} is damaged. Delete the shards-* folder that holds it, and "
+                "it will be made again."
+            )
+        return np.memmap(file, dtype, "r")
+
+
+class ShardWriter:
+    """Appends pieces to a folder, holding a few megabytes of text at most."""
+
+    def __init__(self, folder: Path, encoder: Encoder, *, scored: bool) -> None:
+        folder.mkdir(exist_ok=True)
+        self.folder, self.encoder, self.scored = folder, encoder, scored
+        self.dtype = "<u2" if encoder.vocab_size <= 2**16 else "<u4"
+        self.tokens = self.documents = 0
+        self._waiting: list[Piece] = []
+        self._waiting_characters = 0
+
+    def add(self, piece: Piece) -> None:
+        if self._waiting_characters >= 8 * LONGEST_PIECE:
+            self._flush(ends=piece.first)
+        self._waiting.append(piece)
+        self._waiting_characters += len(piece.text)
+
+    def add_shards(self, shards: Shards) -> None:
+        """Append documents that are already tokenised."""
+        self._flush(ends=True)
+        self._append("offsets", shards.offsets[:-1] + self.tokens, "<i8")
+        names = ["tokens", "bytes"] if self.scored else ["tokens"]
+        for name in names if len(shards.tokens) else []:
+            file = f"{name}.bin"
+            with (
+                (shards.folder / file).open("rb") as part,
+                (self.folder / file).open("ab") as whole,
+            ):
+                shutil.copyfileobj(part, whole)
+        self.tokens += len(shards.tokens)
+        self.documents += len(shards.offsets) - 1
+
+    def finish(self) -> None:
+        self._flush(ends=True)
+        self._append("offsets", [self.tokens], "<i8")
+        counts = {"tokens": self.tokens, "documents": self.documents}
+        meta = {"version": FORMAT_VERSION, "dtype": self.dtype, "scored": self.scored, **counts}
+        write_json(self.folder / "shards.json", meta)
+
+    def _flush(self, ends: bool) -> None:
+        """Write the waiting pieces. `ends` says whether the last of them ends its document."""
+        pieces, self._waiting, self._waiting_characters = self._waiting, [], 0
+        tokens: list[int] = []
+        sizes: list[int] = []
+        offsets = []
+        lasts = [*(piece.first for piece in pieces[1:]), ends]
+        for piece, last, (ids, id_sizes) in zip(pieces, lasts, self._encode(pieces), strict=False):
+            if piece.first:
+                offsets.append(self.tokens + len(tokens))
+                tokens.append(self.encoder.start)
+                sizes.append(0)
+            tokens += ids
+            sizes.extend(id_sizes)
+            if last:
+                tokens.append(self.encoder.end)
+                sizes.append(0)
+        self._write(tokens, sizes)
+        self._append("offsets", offsets, "<i8")
+        self.documents += len(offsets)
+
+    def _encode(self, pieces: list[Piece]) -> list[tuple[list[int], Any]]:
+        texts = [piece.text for piece in pieces]
+        if self.scored:
+            return [self.encoder.encode_with_bytes(text) for text in texts]
+        return [(ids, ()) for ids in self.encoder.encode(texts)]
+
+    def _write(self, tokens: list[int], sizes: list[int]) -> None:
+        self._append("tokens", tokens, self.dtype)
+        if self.scored:
+            self._append("bytes", sizes, "<u4")
+        self.tokens += len(tokens)
+
+    def _append(self, name: str, values: ArrayLike, dtype: str) -> None:
+        with (self.folder / f"{name}.bin").open("ab") as file:
+            file.write(np.asarray(values, dtype).tobytes())

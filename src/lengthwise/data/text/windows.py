@@ -1,0 +1,37 @@
+"""Training batches from token shards."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lengthwise.data.batches import Batch, generator
+from lengthwise.data.text.shards import Shards
+from lengthwise.tokens import IGNORE
+
+
+class Windows:
+    """The documents end to end as a ring, cut anew and shuffled for each epoch."""
+
+    def __init__(self, shards: Shards, fingerprint: str) -> None:
+        self.shards, self.fingerprint = shards, fingerprint
+
+    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+        total, offsets = len(self.shards.tokens), self.shards.offsets
+        per_epoch = -(-total // length)
+        places = (divmod(window, per_epoch) for window in range(step * rows, (step + 1) * rows))
+        firsts = np.array([_epoch(seed, epoch, total, length)[i] for epoch, i in places])
+        positions = (firsts[:, None] + np.arange(length + 1)) % total
+        tokens = torch.from_numpy(self.shards.tokens[positions].astype(np.int64))
+        starts = torch.from_numpy(offsets[np.searchsorted(offsets, positions)] == positions)
+        targets = tokens[:, 1:].masked_fill(starts[:, 1:], IGNORE)
+        return Batch(tokens[:, :-1], targets, starts[:, :-1])
+
+
+@lru_cache(maxsize=2)
+def _epoch(seed: int, epoch: int, total: int, length: int) -> NDArray[np.int64]:
+    """The first position of each window, in the order of training."""
+    rng = generator("train", seed, epoch)
+    firsts: NDArray[np.int64] = rng.permutation(np.arange(0, total, length))
+    return firsts + int(rng.integers(total))

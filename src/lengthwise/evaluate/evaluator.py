@@ -1,0 +1,86 @@
+"""What an evaluator is asked, and what it provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from lengthwise.data import DataSettings
+from lengthwise.data.source import Source
+from lengthwise.data.text.shards import Shards
+from lengthwise.errors import UserError
+from lengthwise.evaluate.options import EvalOptions
+from lengthwise.evaluate.reader import TextReader
+from lengthwise.runs.legend import Metric
+from lengthwise.runs.results import Condition, Score
+
+
+class Work(NamedTuple):
+    """Scoring that has been checked, and has yet to run."""
+
+    condition: Condition  # what it adds to each score's
+    run: Callable[[], list[Score]]
+
+
+@dataclass
+class Request:
+    """A model, and what it is to be scored on."""
+
+    model: Any
+    tokenizer: Any  # None for a model of a generated task
+    data: DataSettings | None = None  # what it was trained on, if that is known
+    training_length: int | None = None
+    corpora: Mapping[str, Shards] = field(default_factory=dict)
+    benchmarks: Path | None = None
+    lengths: list[int] | None = None  # those that were asked for
+    usual_lengths: list[int] = field(default_factory=list)  # those of the model's recipe
+    limit: int | None = None
+    options: EvalOptions = field(default_factory=EvalOptions)
+    held_out: bool = False  # whether the corpora are a run's own, and so may be of any size
+
+    @cached_property
+    def reader(self) -> TextReader:
+        return TextReader(self.model, self.tokenizer)
+
+    def task_lengths(self) -> list[int]:
+        """The lengths at which to draw the model's own generated task."""
+        assert self.data is not None
+        lengths = self.lengths or self.usual_lengths
+        for length in lengths:
+            self.data.check_length(length)
+        return lengths
+
+    def texts(self, purpose: str) -> dict[str, Shards]:
+        if not self.corpora:
+            raise UserError(f"{purpose} needs text. Pass `data` with a text file or a folder.")
+        return dict(self.corpora)
+
+
+class Evaluator:
+    """Scores one or several tasks. `table.EVALUATORS` lists the subclasses."""
+
+    suites: ClassVar[Mapping[str, list[str]]] = {}  # names that stand for several of its tasks
+    metrics: ClassVar[Mapping[str, Metric]] = {}
+    by_length: ClassVar[bool] = True  # False if its examples have lengths of their own
+
+    def tasks(self, request: Request) -> list[str]:
+        """Those that this model can be scored on."""
+        raise NotImplementedError
+
+    def plan(self, task: str, request: Request) -> list[Work]:
+        """Raise a UserError now for whatever would fail later."""
+        raise NotImplementedError
+
+    def describe(self, task: str, metric: str) -> Metric:
+        return self.metrics[metric]
+
+    def summaries(self, known: list[Score], new: list[Score]) -> list[Score]:
+        """Scores over several tasks that `new` has a part in. `known` includes those."""
+        return []
+
+    def validate(
+        self, model: Any, source: Source, length: int, seed: int, step: int
+    ) -> dict[str, float]:
+        """A quick score during training, for the sources that name this evaluator."""
+        raise NotImplementedError

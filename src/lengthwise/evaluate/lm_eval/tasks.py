@@ -1,0 +1,161 @@
+"""Opens one of lm-eval's tasks, on the Hub's data or on a folder's."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import datasets
+import huggingface_hub
+import lm_eval.api.task
+import lm_eval.tasks
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from lengthwise.errors import UserError, first_line
+from lengthwise.files import read_json_lines
+from lengthwise.progress import note
+
+# Where lm-eval keeps a task, if not under its name. Indexing all of its tasks takes many seconds.
+FOLDERS = {
+    "arc": "arc",
+    "boolq": "super_glue/boolq",
+    "lambada": "lambada",
+    "longbench": "longbench",
+    "social": "siqa",
+}
+HUB_PATIENCE = 5  # seconds
+
+
+def load(name: str, folder: Path | None) -> Any:
+    """`folder` holds ``<task>/<split>.jsonl``."""
+    index = _manager(FOLDERS.get(name.partition("_")[0], name)).task_index
+    with quiet():
+        config = {**load_yaml(index[name].yaml_path), "tag": None}
+    if folder is None:
+        try:
+            with quiet(), _offline_unless_reachable():
+                return ConfigurableTask(config=config)
+        except Exception as error:  # The libraries below raise errors of every kind.
+            raise UserError(
+                f"Cannot get the data of {name} from the Hub: {first_line(error)} To use local "
+                f"files, pass `benchmarks` with a folder that holds {name}/<split>.jsonl."
+            ) from None
+
+    usual = config.get("test_split") or "validation"
+    file = _split_file(folder.expanduser() / name, usual)
+    rows = _rows(file, name)
+    splits = {
+        "test_split": "test",
+        "validation_split": None,
+        "training_split": None,
+        "fewshot_split": None,
+    }
+    try:
+        with quiet():
+            data = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
+            task = ConfigurableTask(config={**config, **splits, "custom_dataset": lambda **_: data})
+            usable = [_has_an_answer(task, row) for row in task.eval_docs]
+    except Exception as error:
+        raise UserError(
+            f"The rows of {file} are not those of {name}: {type(error).__name__}: "
+            f"{first_line(error)}. They need the fields that lm-eval reads from the Hub."
+        ) from None
+    if not all(usable):
+        raise UserError(f"{file}, row {usable.index(False) + 1}, has a label that names no choice.")
+    return task
+
+
+def _has_an_answer(task: Any, row: dict[str, Any]) -> bool:
+    """lm-eval would count a row that has none as answered wrongly."""
+    text, target = task.doc_to_text(row), task.doc_to_target(row)
+    if task.OUTPUT_TYPE != "multiple_choice":
+        return True
+    label, choices = text if task.multiple_input else target, task.doc_to_choice(row)
+    return label in (range(len(choices)) if isinstance(label, int) else choices)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the libraries' progress bars, and their advice on options that are not the user's."""
+    logger, bars = logging.getLogger("lm_eval"), datasets.is_progress_bar_enabled()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    datasets.disable_progress_bars()
+    try:
+        with warnings.catch_warnings(), _set(lm_eval.api.task, "tqdm", lambda rows, **_: rows):
+            warnings.filterwarnings("ignore", module="fuzzywuzzy|jieba")
+            yield
+    finally:
+        logger.setLevel(level)
+        if bars:
+            datasets.enable_progress_bars()
+
+
+@contextmanager
+def _set(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    """For settings that a library offers no call to change. One that it has dropped is left out."""
+    if not hasattr(module, name):
+        yield
+        return
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
+@cache
+def _manager(folder: str) -> Any:
+    return TaskManager(
+        include_path=Path(lm_eval.tasks.__file__).parent / folder, include_defaults=False
+    )
+
+
+@contextmanager
+def _offline_unless_reachable() -> Iterator[None]:
+    """Offline, `datasets` uses its cache or fails at once. Otherwise it retries for minutes."""
+    with ExitStack() as stack:
+        try:
+            huggingface_hub.get_session().head(
+                huggingface_hub.constants.ENDPOINT, timeout=HUB_PATIENCE
+            )
+        except Exception:
+            for settings in (datasets.config, huggingface_hub.constants):
+                stack.enter_context(_set(settings, "HF_HUB_OFFLINE", True))
+        yield
+
+
+def _split_file(folder: Path, usual: str) -> Path:
+    for split in (usual, "test", "validation"):
+        if (file := folder / f"{split}.jsonl").is_file():
+            if split != usual:
+                note(f"{folder} has no {usual} split, which is the usual one. Scoring {file.name}.")
+            return file
+    raise UserError(
+        f"There is no {folder / usual}.jsonl. `benchmarks` takes the folder above the tasks'."
+    )
+
+
+def _rows(file: Path, name: str) -> list[dict[str, Any]]:
+    found = list(read_json_lines(file))
+    if not found:
+        raise UserError(f"{file} has no rows.")
+    first = found[0][1]
+    for where, row in found:
+        if odd := sorted(first.keys() ^ row.keys()):
+            raise UserError(
+                f"{where} differs from the first row in having a field {odd[0]!r} or not."
+            )
+        if odd := [key for key in row if (row[key] is None) != (first[key] is None)]:
+            raise UserError(f"{where} differs from the first row in {odd[0]!r} being null or not.")
+    rows = [row for _, row in found]
+    # LongBench's own files call the question `input`.
+    renamed = name.startswith("longbench") and "question" not in first and "input" in first
+    return [{**row, "question": row["input"]} for row in rows] if renamed else rows

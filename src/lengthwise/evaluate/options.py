@@ -1,0 +1,101 @@
+"""The changes that can be made to a model at test time, and the other options of scoring."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from lengthwise.config.settings import Settings
+from lengthwise.data.text.corpus import ReadingSettings
+from lengthwise.errors import UserError
+from lengthwise.hardware import Precision
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.nn import CCQ, Attention
+from lengthwise.nn.linear_mixer import LinearMixer
+from lengthwise.ops.backends.dispatch import BackendName
+from lengthwise.runs.results import Condition
+
+
+class Changes(Settings):
+    """What is None stays as it was trained. The rest goes into each score's `condition`."""
+
+    ccq: bool | None = None
+    strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
+    attention: bool | None = None
+    temperature: PositiveFloat | None = None  # divides the attention scores
+
+    @property
+    def condition(self) -> Condition:
+        return self.model_dump(include=set(Changes.model_fields), exclude_none=True)
+
+    @contextmanager
+    def applied(self, model: torch.nn.Module) -> Iterator[None]:
+        if not isinstance(model, LengthwiseForCausalLM):
+            if self.condition:
+                raise UserError(
+                    f"{next(iter(self.condition))} can be set only on a Lengthwise model."
+                )
+            yield
+            return
+        ccq, attention = model.config.ccq_enabled, model.config.attention_enabled
+        layers = {m: m.temperature for m in model.modules() if isinstance(m, Attention)}
+        if not layers and (self.temperature is not None or self.attention is not None):
+            raise UserError("This model has no attention layer to change.")
+        if self.ccq is False and self.strength is not None:
+            raise UserError("strength has no effect while ccq is off. Set only one of them.")
+        if self.ccq is not None:
+            model.set_ccq(self.ccq)
+        if self.attention is not None:
+            model.set_attention(self.attention)
+        for layer, temperature in layers.items():
+            layer.temperature = self.temperature or temperature
+        try:
+            with nullcontext() if self.strength is None else _fixed(model, self.strength):
+                yield
+        finally:
+            if self.ccq is not None:
+                model.set_ccq(ccq)
+            model.set_attention(attention)
+            for layer, temperature in layers.items():
+                layer.temperature = temperature
+
+
+@contextmanager
+def _fixed(model: LengthwiseForCausalLM, strength: float) -> Iterator[None]:
+    """Every linear layer corrects its queries with this λ, whatever it was trained with."""
+    own = {mixer: mixer.ccq for mixer in model.modules() if isinstance(mixer, LinearMixer)}
+    if not own:
+        raise UserError("This model has no linear-attention layer to give a strength.")
+    for mixer, ccq in own.items():
+        centered = ccq is None or ccq.centered
+        mixer.ccq = CCQ(mixer.num_heads, mixer.key_size, centered=centered, strength=strength)
+        mixer.ccq.backend = mixer.backend
+    try:
+        yield
+    finally:
+        for mixer, ccq in own.items():
+            mixer.ccq = ccq
+
+
+class Options(Changes):
+    """The `changes` that `generate` takes."""
+
+    device: str = "auto"
+    precision: Precision = "auto"  # fp32 on a CPU
+    backend: BackendName | None = None
+
+
+class EvalOptions(Options, ReadingSettings):
+    """The `changes` that `evaluate` takes."""
+
+    max_length: PositiveInt | None = None  # caps a prompt of lm-eval's with its answer
+    depths: list[Annotated[float, Field(ge=0, le=1)]] = Field(
+        default=[0.0, 0.25, 0.5, 0.75, 1.0], min_length=1
+    )
+
+    @field_validator("depths")
+    @classmethod
+    def _each_once(cls, depths: list[float]) -> list[float]:
+        return sorted(set(depths))

@@ -1,0 +1,1 @@
+"""Evaluators that look inside a model."""

@@ -1,0 +1,59 @@
+"""The model under test: opening it, and saying what it runs on."""
+
+from typing import Any
+
+import torch
+
+from lengthwise import hardware
+from lengthwise.errors import UserError
+from lengthwise.evaluate.options import Options
+from lengthwise.hardware import Precision
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.saved import load_causal_lm
+from lengthwise.ops.backends import dispatch
+from lengthwise.ops.backends.native import builds
+
+
+def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    on_cpu = precision == "auto" and device.type == "cpu"
+    return hardware.compute_dtype("fp32" if on_cpu else precision, device)
+
+
+def open_model(source: str, options: Options) -> tuple[Any, torch.dtype]:
+    """A saved model on its device and backend, and the dtype to run it in."""
+    device = hardware.pick_device(options.device)
+    model = load_causal_lm(source).to(device, torch.float32)
+    if isinstance(model, LengthwiseForCausalLM):
+        model.set_backend(options.backend)
+    elif options.backend is not None:
+        raise UserError("backend can be set only on a Lengthwise model.")
+    return model, scoring_dtype(options.precision, device)
+
+
+def describe(model: Any, dtype: torch.dtype, backend: str | None) -> dict[str, Any]:
+    """The part of run.json that says what ran, and where."""
+    try:
+        ours = isinstance(model, LengthwiseForCausalLM)
+        backend = dispatch.resolve(backend, model.device, dtype) if ours else None
+        instruction_set = builds.instruction_set() if backend == "native" else None
+    except (ValueError, RuntimeError) as error:
+        raise UserError(str(error)) from None
+    return {
+        "parameters": model.num_parameters(),
+        "training_length": model.config.training_length if ours else None,
+        "device": str(model.device),
+        "device_name": hardware.device_name(model.device),
+        "threads": torch.get_num_threads(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": backend,
+        "instruction_set": instruction_set,
+        "versions": hardware.versions(),
+    }
+
+
+def check_vocabulary(model: Any, needed: int) -> None:
+    if needed > (size := model.config.get_text_config().vocab_size):
+        raise UserError(
+            f"The data has {needed:,} kinds of token, but the model only "
+            f"{size:,}. Use the tokenizer or task that it was trained with."
+        )

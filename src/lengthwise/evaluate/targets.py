@@ -1,0 +1,97 @@
+"""Accuracy by length on a generated task, at every position that has a target."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lengthwise.data.batches import generator
+from lengthwise.data.source import Source
+from lengthwise.data.tasks.task import Task
+from lengthwise.errors import UserError
+from lengthwise.evaluate.evaluator import Evaluator, Request, Work
+from lengthwise.evaluate.reader import Reader
+from lengthwise.evaluate.streaming import rows_per_call
+from lengthwise.progress import track
+from lengthwise.runs import intervals
+from lengthwise.runs.intervals import Estimate
+from lengthwise.runs.legend import Metric
+from lengthwise.runs.results import Score
+from lengthwise.tokens import IGNORE
+
+EXAMPLES = 1000
+VALIDATION_EXAMPLES = 256
+
+
+class Targets(Evaluator):
+    metrics = {
+        "accuracy": Metric(
+            label="Accuracy",
+            better="higher",
+            scale="share",
+            explanation="The share of targets that are the model's likeliest token.",
+        ),
+        "exact_accuracy": Metric(
+            label="Exact accuracy",
+            better="higher",
+            scale="share",
+            explanation="The share of rows in which every target is right.",
+        ),
+    }
+
+    def tasks(self, request: Request) -> list[str]:
+        data = request.data
+        return [data.task] if data is not None and data.evaluator == "targets" else []
+
+    def plan(self, task: str, request: Request) -> list[Work]:
+        assert isinstance(request.data, Task)
+        return [
+            Work(
+                {},
+                partial(score, request.model, request.data, request.task_lengths(), request.limit),
+            )
+        ]
+
+    def validate(
+        self, model: Any, source: Source, length: int, seed: int, step: int
+    ) -> dict[str, float]:
+        assert isinstance(source, Task)
+        rng = generator("validation", seed, step)
+        estimates, _ = _estimate(model, source, rng, length, VALIDATION_EXAMPLES)
+        return {metric: estimate.value for metric, estimate in estimates.items()}
+
+
+def score(model: Any, task: Task, lengths: list[int], limit: int | None = None) -> list[Score]:
+    """Every model meets the same examples, from a stream that training never draws from."""
+    scores = []
+    with track("Scoring", sum(lengths)) as advance:
+        for length in lengths:
+            rng = generator("test", 0, length)
+            estimates, rows = _estimate(model, task, rng, length, limit or EXAMPLES)
+            scores += [
+                Score(task=task.task, metric=metric, length=length, n=rows, **estimate._asdict())
+                for metric, estimate in estimates.items()
+            ]
+            advance(length, "")
+    return scores
+
+
+def _estimate(
+    model: Any, task: Task, rng: np.random.Generator, length: int, count: int
+) -> tuple[dict[str, Estimate], int]:
+    """Both metrics, and the number of rows that have a target. A row is one sample."""
+    reader, rows, parts = Reader(model), rows_per_call(length), []
+    for first in range(0, count, rows):
+        batch = task.checked(rng, min(rows, count - first), length)
+        scored = batch.targets != IGNORE
+        right = reader.score(batch.inputs, batch.targets)[1] & scored
+        parts.append(torch.stack([right.sum(1), scored.sum(1)], 1))
+    counts = torch.cat(parts)
+    hits, targets = counts[counts[:, 1] > 0].numpy().T
+    if not len(targets):
+        raise UserError(f"No row of {task.task} has a target at the length {length}.")
+    exact = intervals.proportion(int((hits == targets).sum()), len(targets))
+    return {"accuracy": intervals.pooled_share(hits, targets), "exact_accuracy": exact}, len(
+        targets
+    )

@@ -1,0 +1,48 @@
+"""``lengthwise bench``."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from lengthwise.bench.suites import measure
+from lengthwise.errors import UserError
+from lengthwise.files import PathLike
+from lengthwise.jobs.flags import speaks_in_flags
+from lengthwise.recipe.loading import Overrides, members
+from lengthwise.runs.comparisons import Comparison
+
+
+@speaks_in_flags
+def bench(
+    *,
+    suites: Iterable[str] = (),
+    shapes: Iterable[str] = (),
+    recipe: PathLike | None = None,
+    arms: str | Iterable[str] = (),
+    rounds: int = 7,
+    threads: int | Iterable[int] | None = None,
+    out: PathLike | None = None,
+    imports: PathLike | Iterable[PathLike] = (),
+) -> list[Comparison]:
+    """Measure speed and memory beside their rivals, after checking that results agree.
+
+    Args:
+        suites: Those of docs/performance.md, or "all" for all but "gpu". Defaults to "ops",
+            "step" and "lm-tiny".
+        shapes: Limits "ops" to some of "small", "qwen" and "paper", and makes it the default suite.
+        recipe: Compares the speed and state size of its arms, on the CPU, instead of the default
+            suites. `arms` picks some, as in `study`.
+        threads: One or several counts. Defaults to torch's.
+        out: A folder whose bench.jsonl gains each comparison as it ends, with a chart in bench.svg.
+        imports: Python files that register mixers and tasks of your own.
+    """
+    patterns = [arms] if isinstance(arms, str) else list(arms)
+    if recipe is None and patterns:
+        raise UserError("`arms` picks arms of a recipe. Name it with `recipe`.")
+    recipes = (
+        [] if recipe is None else members(recipe, patterns, Overrides(seed=0, imports=imports))
+    )
+    counts = list(
+        dict.fromkeys([threads] if isinstance(threads, int) else [] if threads is None else threads)
+    )
+    file = None if out is None else Path(out) / "bench.jsonl"
+    return measure(suites, shapes, recipes, rounds, counts, file)

@@ -1,0 +1,1 @@
+"""Models of other libraries: one adapter for each family."""

@@ -1,0 +1,57 @@
+"""Opens a saved model, with errors that a user can act on."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from lengthwise.errors import UserError, first_line
+from lengthwise.models.causal_lm import LengthwiseForCausalLM
+from lengthwise.models.config import LengthwiseConfig
+from lengthwise.models.interop import fla
+
+
+def locate(model: str | Path) -> str:
+    """What `from_pretrained` takes, for a run folder, a model folder or a Hub name."""
+    path = Path(model).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / "config.json").is_file():
+            return str(folder)
+    if (path / "recipe.yaml").is_file():
+        raise UserError(f"The run in {path} has no model yet. Run its train command again.")
+    if path.exists():
+        raise UserError(f"{path} is neither a run folder nor a model folder with a config.json.")
+    return str(model)
+
+
+def load_model(source: str) -> LengthwiseForCausalLM:
+    model: LengthwiseForCausalLM = load_causal_lm(source, only_ours=True)
+    return model
+
+
+def load_causal_lm(source: str, only_ours: bool = False) -> Any:
+    """A model of ours or FLA's, or any causal LM of transformers. No code is taken from the Hub."""
+    logging.disable_progress_bar()
+    try:
+        kind = LengthwiseConfig.get_config_dict(source)[0].get("model_type")
+        if kind in list(fla.OPTIONS):
+            return LengthwiseForCausalLM.from_fla(source)
+        ours = kind == LengthwiseConfig.model_type
+        if only_ours and not ours:
+            raise UserError(f"{source} is a {kind!r} model, not one of Lengthwise or FLA.")
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    except UserError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        what = "the model in" if Path(source).exists() else "a folder or a Hub model named"
+        raise UserError(f"Cannot open {what} {source}: {first_line(error)}") from None
+    model, info = loaded
+    # Published checkpoints often hold parts that the language model does not use.
+    if odd := sorted({*info["missing_keys"], *(info["unexpected_keys"] if ours else ())}):
+        raise UserError(f"The weights in {source} do not fit its config, for example {odd[0]}.")
+    return model

@@ -1,0 +1,121 @@
+"""The curvature-conditioned query as a layer."""
+
+import math
+from typing import Literal
+
+from torch import Tensor, nn
+from typing_extensions import TypedDict
+
+from lengthwise import ops
+from lengthwise.nn.mixer import require_positive
+from lengthwise.nn.shortcuts import bypassable
+from lengthwise.ops import checks, layers
+from lengthwise.ops.backends.dispatch import HasBackend
+from lengthwise.ops.packing import keep
+from lengthwise.ops.precision import widen
+
+
+class CCQOptions(TypedDict, total=False):
+    """The `ccq` option of a linear mixer: the keywords of `CCQ`."""
+
+    centered: bool
+    strength: Literal["learned"] | float
+    initial_strength: float
+
+
+@bypassable
+class StrengthGate(nn.Linear):
+    """The logit of λ. It starts the same for every query."""
+
+    is_projection = False
+
+    def __init__(self, query_size: int, num_heads: int, initial_strength: float) -> None:
+        self.initial_logit = math.log(initial_strength / (1 - initial_strength))
+        super().__init__(query_size, num_heads)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.constant_(self.bias, self.initial_logit)
+
+
+@bypassable
+class CCQ(nn.Module, HasBackend):
+    """Turns queries into `ops.ccq`'s cleaned queries, with λ = sigmoid(W q + b) for each head.
+
+    Args:
+        centered: False drops the mean of the keys from the correction.
+        strength: "learned", or a fixed λ in [0, 1]. 0 only normalises the query.
+        initial_strength: Where a learned λ starts.
+
+    Set `enabled` to False to skip the correction and its statistics. Queries stay normalised.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_dim: int,
+        *,
+        centered: bool = True,
+        strength: Literal["learned"] | float = "learned",
+        initial_strength: float = 0.01,
+    ) -> None:
+        super().__init__()
+        require_positive(num_heads=num_heads, head_dim=head_dim)
+        checks.flag("centered", centered)
+        number = isinstance(strength, int | float) and not isinstance(strength, bool)
+        fixed = number and 0 <= float(strength) <= 1
+        if strength != "learned" and not fixed:
+            raise ValueError(f"strength must be 'learned' or from 0 to 1, got {strength!r}")
+        if not 0 < initial_strength < 1:
+            raise ValueError(f"initial_strength must lie between 0 and 1, got {initial_strength}")
+        self.num_heads, self.head_dim = num_heads, head_dim
+        self.centered, self.strength = centered, strength
+        self.enabled = True
+        size = num_heads * head_dim
+        self.gate = None if fixed else StrengthGate(size, num_heads, initial_strength)
+
+    @property
+    def corrects(self) -> bool:
+        return self.enabled and self.strength != 0
+
+    def strengths(self, q: Tensor) -> Tensor:
+        """λ, [..., H], for unnormalised queries [..., H, K]."""
+        if self.gate is None:
+            return widen(q.new_empty(q.shape[:-1])).fill_(float(self.strength))
+        return widen(self.gate(q.flatten(-2))).sigmoid()
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        state: ops.KeyMoments | None = None,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, ops.KeyMoments | None]:
+        """Clean q, [B, T, H, K], against k. The state is None while nothing is corrected."""
+        axes = {"B": None, "T": None, "H": self.num_heads, "K": self.head_dim}
+        checks.tensor("q", q, axes, checks.FLOATS, None)
+        checks.mask(mask, {"B": q.shape[0], "T": q.shape[1]}, q.device)
+        q = keep(q, mask)
+        if not self.corrects:
+            return layers.unit(q, self.backend), None
+        return ops.ccq(
+            q,
+            k,
+            self.strengths(q),
+            centered=self.centered,
+            initial_state=state,
+            output_final_state=True,
+            mask=mask,
+            cu_seqlens=cu_seqlens,
+            backend=self.backend,
+        )
+
+    def step(self, q: Tensor, k: Tensor, state: ops.KeyMoments, mask: Tensor | None) -> Tensor:
+        """One token, [B, H, K], with the state updated in place."""
+        return ops.ccq_step(
+            q, k, self.strengths(q), state, centered=self.centered, mask=mask, backend=self.backend
+        )
+
+    def extra_repr(self) -> str:
+        return f"centered={self.centered}, strength={self.strength!r}, enabled={self.enabled}"

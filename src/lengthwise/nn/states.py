@@ -1,0 +1,42 @@
+"""A mixer's state: tensors, within any nesting of tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def map_tensors(function: Callable[..., Tensor], state: Any, *others: Any) -> Any:
+    """A new state, with `function` applied to each tensor and to its like in each of `others`."""
+    if isinstance(state, Tensor):
+        return function(state, *others)
+    if state is None or isinstance(state, int | float | str):
+        return state
+    if isinstance(state, tuple | list):
+        parts = [map_tensors(function, *same) for same in zip(state, *others, strict=True)]
+        return type(state)(*parts) if hasattr(state, "_fields") else type(state)(parts)
+    if isinstance(state, dict):
+        return {key: map_tensors(function, state[key], *(x[key] for x in others)) for key in state}
+    if dataclasses.is_dataclass(state):
+        mapped = copy.copy(state)
+        for field in dataclasses.fields(state):
+            same = (getattr(x, field.name) for x in (state, *others))
+            object.__setattr__(mapped, field.name, map_tensors(function, *same))
+        return mapped
+    raise TypeError(
+        f"A state cannot hold a {type(state).__name__}: keep its tensors in a NamedTuple, a "
+        "dataclass, a tuple, a list or a dict"
+    )
+
+
+def tensors_of(state: Any) -> list[Tensor]:
+    found = []
+
+    def collect(x: Tensor) -> Tensor:
+        found.append(x)
+        return x
+
+    map_tensors(collect, state)
+    return found

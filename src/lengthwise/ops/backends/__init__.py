@@ -1,0 +1,1 @@
+"""The code behind the ops. `dispatch` picks one backend for each call."""

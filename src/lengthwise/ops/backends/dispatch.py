@@ -1,0 +1,124 @@
+"""Which code runs an op. A named backend runs or raises. None is the fastest that accepts."""
+
+import warnings
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lengthwise import torch_private
+from lengthwise.ops.backends import chunked, native, reference
+from lengthwise.ops.backends.native import layer_ops
+from lengthwise.ops.backends.portable import Portable
+from lengthwise.ops.backends.protocol import Backend, LayerKernels, Offer, Work
+from lengthwise.ops.backends.triton import support
+from lengthwise.ops.rules import GLA, Delta
+
+BackendName = Literal["reference", "torch", "native", "triton"]
+
+_REFERENCE = Portable(reference.scan, reference.moment)
+_TORCH = Portable(chunked.scan, chunked.moment)
+
+BACKENDS: dict[str, Offer] = {
+    "reference": Offer(load=lambda: _REFERENCE),
+    "torch": Offer(load=lambda: _TORCH, rules=(GLA, Delta)),
+    "native": Offer(
+        load=lambda: native,
+        rules=(GLA, Delta),
+        applies=native.applies,
+        scope="float32, bfloat16 and float16 on a CPU",
+        obstacle=native.obstacle,
+        transformable=False,
+    ),
+    "triton": Offer(
+        load=support.load,
+        rules=(GLA, Delta),
+        applies=support.applies,
+        scope="float32, bfloat16 and float16 on CUDA, or on a CPU under TRITON_INTERPRET=1",
+        obstacle=support.obstacle,
+        transformable=False,
+    ),
+}
+
+
+class HasBackend:
+    """A module that runs ops. None picks the fastest backend."""
+
+    backend: BackendName | None = None
+
+
+def check_name(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name in BACKENDS):
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)} or None, got {name!r}")
+
+
+def select(name: str | None, work: Work) -> Backend:
+    chosen = resolve(name, work.q.device, work.q.dtype, work)
+    if chosen == "triton" and not work.q.numel():  # There is no kernel to launch.
+        chosen = "torch"
+    return BACKENDS[chosen].load()
+
+
+def resolve(
+    name: str | None, device: torch.device, dtype: torch.dtype, work: Work | None = None
+) -> str:
+    """The name of the backend that will run this work, or without it, most work."""
+    check_name(name)
+    if name is not None:
+        _insist(name, device, dtype, work)
+        return name
+    declined = None
+    for candidate in ("triton" if device.type == "cuda" else "native", "torch", "reference"):
+        offer = BACKENDS[candidate]
+        if not offer.applies(device, dtype) or _hides_a_transform(offer):
+            continue
+        if (reason := _declined(offer, device, work)) is None:
+            break
+        declined = declined or f"{candidate}: {reason}"
+    if declined and not torch.compiler.is_compiling():
+        _say_once(f"Using the slower {candidate} backend in place of {declined}.")
+    return candidate
+
+
+def layer_kernels(name: str | None, *tensors: Tensor | None) -> LayerKernels | None:
+    """The kernels for a layer's small ops on these tensors. With None, each op runs its formula.
+
+    Only the native backend has any.
+    """
+    if name in (None, "native") and native.takes_directly(*tensors):
+        return layer_ops
+    return None
+
+
+def _insist(name: str, device: torch.device, dtype: torch.dtype, work: Work | None) -> None:
+    offer = BACKENDS[name]
+    if not offer.applies(device, dtype):
+        raise ValueError(
+            f"backend {name!r} runs {offer.scope}, got {dtype} on {device}: use backend='torch'"
+        )
+    if _hides_a_transform(offer):
+        raise RuntimeError(
+            f"backend {name!r} supports neither torch.func nor forward-mode derivatives: "
+            "use backend='torch'"
+        )
+    if (reason := _declined(offer, device, work)) is not None:
+        raise RuntimeError(f"backend {name!r} cannot run this: {reason}")
+
+
+def _hides_a_transform(offer: Offer) -> bool:
+    if offer.transformable or torch.compiler.is_compiling():
+        return False
+    return torch_private.is_transformed()
+
+
+def _declined(offer: Offer, device: torch.device, work: Work | None) -> str | None:
+    rule = None if work is None else work.rule
+    if rule is not None and offer.rules is not None and type(rule) not in offer.rules:
+        return f"it has no kernel for the rule {rule.name!r}"
+    return offer.obstacle(device, work)
+
+
+@cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

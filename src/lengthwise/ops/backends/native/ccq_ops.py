@@ -1,0 +1,138 @@
+"""The curvature-conditioned query as torch operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.ops.backends.native.arrays import (
+    add_token_axis,
+    capsules,
+    contiguous_in_place,
+    offsets,
+    readable,
+    result,
+    untraced,
+)
+from lengthwise.ops.backends.native.builds import kernels
+from lengthwise.ops.derivatives import first_order
+from lengthwise.ops.moments import KeyMoments
+from lengthwise.ops.packing import Layout
+from lengthwise.ops.rules import Cleaning
+
+
+def ccq(
+    inputs: Cleaning, sums: tuple[Tensor, Tensor], count: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens = map(readable, (inputs.q, inputs.k, inputs.strength))
+    # The count is copied because a later step may change it in place before the backward pass.
+    out, second, first = _forward(
+        *tokens, *sums, count.clone(), layout.mask, offsets(layout.cu_seqlens), inputs.centered
+    )
+    return out.to(inputs.q.dtype), second, first
+
+
+def ccq_step(inputs: Cleaning, moments: KeyMoments, mask: Tensor | None) -> Tensor:
+    tensors = *map(readable, (inputs.q, inputs.k, inputs.strength)), *moments._tensors(), mask
+    step: Any = _step if untraced(*tensors) else _step_operator
+    out: Tensor = step(*tensors, inputs.centered)
+    return out.to(inputs.q.dtype)
+
+
+def _contiguous(*sums: Tensor) -> list[Tensor]:
+    return [x.contiguous() for x in sums]
+
+
+def _fresh(*tensors: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors]
+
+
+@torch.library.custom_op("lengthwise::ccq", mutates_args=(), device_types="cpu")
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    centered: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, final = result(q, mask), _fresh(second, first)
+    kernels().ccq_forward(
+        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(out, *final),
+        torch.get_num_threads(),
+    )
+    return out, final[0], final[1]
+
+
+@torch.library.custom_op("lengthwise::ccq_backward", mutates_args=(), device_types="cpu")
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    centered: bool,
+    d_out: Tensor,
+    d_second: Tensor,
+    d_first: Tensor,
+) -> list[Tensor]:
+    d_inputs, d_sums = [result(x, mask) for x in (q, k, strength)], _fresh(second, first)
+    kernels().ccq_backward(
+        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(d_out, *_contiguous(d_second, d_first)),
+        capsules(*d_inputs, *d_sums),
+        torch.get_num_threads(),
+    )
+    return d_inputs + d_sums
+
+
+def _step(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    second: Tensor,
+    first: Tensor,
+    pending: Tensor,
+    count: Tensor,
+    mask: Tensor | None,
+    centered: bool,
+) -> Tensor:
+    out = result(q, mask)
+    tokens = map(add_token_axis, (q, k, strength))
+    with contiguous_in_place(second, first, pending) as (second, first, pending):
+        kernels().ccq_step(
+            capsules(*tokens, second, first, count, add_token_axis(mask), None, centered),
+            *capsules(out[:, None], pending),
+            torch.get_num_threads(),
+        )
+    count += 1 if mask is None else mask
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    *tensors, ctx.centered = inputs
+    ctx.save_for_backward(*tensors)
+
+
+@first_order
+def _differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*ctx.saved_tensors, ctx.centered, *gradients), *[None] * 4
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_fake(lambda q, k, strength, second, first, *_: tuple(_fresh(q, second, first)))
+_backward.register_fake(lambda *args: _fresh(*args[:5]))
+_step_operator = torch.library.custom_op(
+    "lengthwise::ccq_step",
+    _step,
+    mutates_args=["second", "first", "pending", "count"],
+    device_types="cpu",
+)
+_step_operator.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -1,0 +1,101 @@
+"""The kernels of linear layers."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lengthwise.ops.backends.native.arrays import as_matrix, capsules
+from lengthwise.ops.backends.native.builds import kernels
+from lengthwise.ops.backends.native.kernel import Kernel
+from lengthwise.ops.precision import no_autocast
+
+FEW_ROWS = 16  # Up to here, reading the weights takes longer than multiplying by them.
+# The BLAS keeps the products that have a shorter side, or fewer multiplications, than these.
+THINNEST, SMALLEST = 32, 2**25
+
+
+@cache
+def blas_is_slow() -> bool:
+    """MKL is tuned for Intel's processors. On AMD's, our own product is faster."""
+    found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    amd = str(found.get("cpu_name")).startswith("AMD") and bool(found.get("avx2"))
+    return amd and bool(torch.backends.mkl.is_available())
+
+
+def is_decoding(x: Tensor) -> bool:
+    """Whether x, [B, T, D], is one token for each of a few rows, and needs no gradient."""
+    return x.ndim == 3 and x.shape[1] == 1 and len(x) <= FEW_ROWS and not torch.is_grad_enabled()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By the fastest route that this processor has."""
+    if _plain(x, weight) and weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]:
+        if is_decoding(x) and weight.is_contiguous():
+            return project(x, weight, bias)
+        if _worth_it(x, math.prod(x.shape[:-1]), *weight.shape):
+            y: Tensor = Linear.call(x, weight, bias)
+            return y
+    return F.linear(x, weight, bias)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if _plain(a, b) and total.is_contiguous() and _worth_it(a, len(a), *b.shape):
+        multiply(total, a, b, add=True)
+    else:
+        total.addmm_(a, b)
+
+
+def _plain(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and not torch.is_autocast_enabled("cpu")
+
+
+def _worth_it(x: Tensor, *sizes: int) -> bool:
+    large = min(sizes) >= THINNEST and math.prod(sizes) >= SMALLEST
+    return large and x.dtype == torch.float32 and blas_is_slow()
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a few rows, without a gradient."""
+    y = x.new_empty(*x.shape[:-1], weight.shape[0])
+    kernels().project(*capsules(as_matrix(x), weight, bias, as_matrix(y)), torch.get_num_threads())
+    return y
+
+
+def multiply(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
+    """out = a b, or out += a b, in fp32. `out` is contiguous."""
+    operands = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
+    kernels().matmul(*capsules(as_matrix(out), *operands), add, torch.get_num_threads())
+    return out
+
+
+class Linear(Kernel):
+    """`F.linear` for many rows."""
+
+    @staticmethod
+    def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = multiply(x.new_empty(*x.shape[:-1], len(weight)), as_matrix(x), weight.T)
+        return y if bias is None else y.add_(bias)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Each is needed only for the other's gradient. A frozen layer so keeps no activations.
+        wants_dx, wants_d_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if wants_d_weight else None, weight if wants_dx else None)
+        return Linear.compute(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = as_matrix(dy)
+        # Under `create_graph`, torch's own product keeps the gradients differentiable.
+        product = F.linear if torch.is_grad_enabled() else Linear.compute
+        with no_autocast(dy):
+            return (
+                None if weight is None else product(dy, weight.T, None),
+                None if x is None else product(rows.T, as_matrix(x).T, None),
+                rows.sum(0) if ctx.needs_input_grad[2] else None,
+            )

@@ -1,0 +1,118 @@
+"""Launches CCQ's chunked kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from lengthwise.ops.backends.triton import ccq_kernels, interpreter
+from lengthwise.ops.backends.triton.launching import launch
+from lengthwise.ops.derivatives import first_order
+from lengthwise.ops.packing import Layout, keep
+from lengthwise.ops.rules import Cleaning
+
+SEGMENT = 256  # tokens between stored moments
+CHUNK_BYTES = 16384  # of q or k. With twice as much, registers spill by the kilobyte.
+
+
+@torch.compiler.disable
+def ccq(
+    inputs: Cleaning, sums: tuple[Tensor, Tensor], count: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, strength = inputs.q, inputs.k, inputs.strength
+    mask, cu_seqlens = layout
+    batch, length = q.shape[:2]
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(0, (batch + 1) * length, length, device=q.device)
+    seen = None if mask is None else F.pad(mask.flatten().cumsum(0), (1, 0))
+    dtype = interpreter.product_dtype(q.dtype)
+    tensors = keep(q, mask).to(dtype), keep(k, mask).to(dtype), keep(strength, mask).float(), *sums
+    # The count is copied because a later step may change it in place before the backward pass.
+    plan = _Plan(
+        cu_seqlens.to(q.device, torch.int64).contiguous(), count.clone(), seen, inputs.centered
+    )
+    out, second, first = _CCQ.apply(plan, *(x.contiguous() for x in tensors))  # type: ignore[no-untyped-call]
+    return keep(out, mask).to(q.dtype), second, first
+
+
+@dataclass(frozen=True)
+class _Plan:
+    offsets: Tensor
+    counts: Tensor
+    seen: Tensor | None
+    centered: bool
+
+
+class _Pass:
+    """The sizes of one call, and the launches that both directions make."""
+
+    def __init__(self, plan: _Plan, k: Tensor) -> None:
+        batch, length, heads, size = k.shape
+        width, sequences = max(16, triton.next_power_of_2(size)), len(plan.counts)
+        chunk = min(64, max(16, CHUNK_BYTES // (width * k.element_size())))
+        self.k, self.width, self.warps = k, width, 8 if width >= 128 else 4
+        self.chunks = batch * length // chunk + sequences, heads
+        self.segments = batch * length // SEGMENT + sequences, heads
+        self.shared: dict[str, Any] = {
+            **{"offsets": plan.offsets, "counts": plan.counts, "seen": plan.seen, "N": sequences},
+            **{"H": heads, "K": size, "WIDTH": width, "CENTERED": plan.centered},
+            **{"CHUNK": chunk, "SEGMENT": SEGMENT, "STRIP": min(width, chunk, 32)},
+        }
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.k.new_empty(shape, dtype=torch.float32)
+
+    def by_chunk(self, kernel: Any, *tensors: Tensor | None, **named: Tensor | None) -> None:
+        self._launch(kernel, self.chunks, *tensors, **named, num_warps=self.warps, num_stages=1)
+
+    def scan(self, *inputs: Tensor, sums: list[Tensor], backward: bool) -> list[Tensor]:
+        """The two sums at each segment, and then at the end."""
+        seconds = self.k.new_empty(*self.segments, self.width, self.width)
+        outputs = [seconds, self.floats(*self.segments, self.width), *map(torch.empty_like, sums)]
+        kernel, tile = ccq_kernels.scan_segments, min(64, self.width)
+        grid = self.shared["N"] * self.shared["H"], self.width // tile, self.width // tile
+        self._launch(kernel, grid, *inputs, *sums, *outputs, TILE=tile, BACKWARD=backward)
+        return outputs
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *tensors: Any, **named: Any) -> None:
+        """The kernel also takes those of the shared arguments that it names."""
+        shared = {name: x for name, x in self.shared.items() if name in kernel.arg_names}
+        launch(kernel, grid, *tensors, **shared, **named)
+
+
+class _CCQ(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: _Plan, q: Tensor, k: Tensor, strength: Tensor, *sums: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        run, out = _Pass(plan, k), torch.empty_like(q)
+        scales, along_mean = torch.empty_like(strength), torch.empty_like(strength)
+        chunk_sums = run.floats(*run.chunks, run.width)
+        run.by_chunk(ccq_kernels.measure_keys, k, scales, chunk_sums)
+        *stored, second, first = run.scan(k, k, scales, chunk_sums, sums=[*sums], backward=False)
+        saved = k, strength, scales, chunk_sums, *stored
+        unused = dict.fromkeys(["q", "d_strength", "c", "alpha", "beta", "d_chunk_sums"])
+        run.by_chunk(
+            ccq_kernels.apply_covariance, q, *saved, along_mean=along_mean, out=out, **unused
+        )
+        ctx.plan = plan
+        ctx.save_for_backward(q, along_mean, *saved)
+        return out, second, first
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, along_mean, *saved = ctx.saved_tensors
+        k, strength, scales, chunk_sums, *_ = saved
+        run, (d, *d_sums) = _Pass(ctx.plan, k), [x.contiguous() for x in gradients]
+        dq, dk, d_chunk_sums = map(torch.empty_like, (q, k, chunk_sums))
+        d_strength, c, alpha, beta = (torch.empty_like(strength) for _ in range(4))
+        named = {"q": q, "along_mean": along_mean, "c": c, "alpha": alpha, "beta": beta}
+        named |= {"out": dq, "d_strength": d_strength, "d_chunk_sums": d_chunk_sums}
+        run.by_chunk(ccq_kernels.apply_covariance, d, *saved, **named)
+        *stored, d_second, d_first = run.scan(d, q, c, d_chunk_sums, sums=d_sums, backward=True)
+        run.by_chunk(ccq_kernels.differentiate_keys, q, k, d, scales, c, alpha, beta, *stored, dk)
+        return None, dq, dk, d_strength, d_second, d_first

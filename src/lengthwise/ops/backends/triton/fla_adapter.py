@@ -1,0 +1,56 @@
+"""Chunked GLA and the chunked delta rule, from fla-core's public functions."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.ops.backends.triton import interpreter, support
+from lengthwise.ops.packing import Layout, keep
+from lengthwise.ops.rules import Delta, Rule
+
+# fla-core takes differences of running sums, in which a huge decay would swamp the small ones.
+# exp(-20) is below fp32's rounding.
+STRONGEST_DECAY = -20.0
+
+
+@torch.compiler.disable
+def recurrence(
+    rule: Rule, scale: float, state: Tensor | None, layout: Layout, output_final_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    ops, dtype, (mask, cu_seqlens) = _ops(), rule.v.dtype, layout
+    # A token of zeros neither decays, writes nor reads.
+    rule = rule.map(lambda x: keep(x, mask)).by_value_head()
+    q, k, v = (x.to(interpreter.product_dtype(dtype)) for x in (rule.q, rule.k, rule.v))
+    g = rule.g.float().clamp(min=STRONGEST_DECAY)
+    if isinstance(rule, Delta):
+        op, gates = ops.chunk_gated_delta_rule, {"g": g[..., 0], "beta": rule.beta.float()}
+    elif rule.decays_by_channel:
+        op, gates = ops.chunk_gla, {"g": g}
+    else:
+        op, gates = ops.chunk_simple_gla, {"g": g[..., 0]}
+    o, final = op(
+        q=q,
+        k=k,
+        v=v,
+        **gates,
+        scale=scale,
+        initial_state=state,
+        output_final_state=output_final_state,
+        cu_seqlens=None if cu_seqlens is None else cu_seqlens.to(q.device),
+    )
+    return keep(o, mask).to(dtype), final
+
+
+def linear_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """(Σ v kᵀ) q, with no decay."""
+    inputs = (x.to(interpreter.product_dtype(x.dtype)) for x in (q, k, v))
+    o: Tensor = _ops().chunk_simple_gla(*inputs, scale=1.0)[0]
+    return o
+
+
+def _ops() -> Any:
+    if support.interpreted():
+        interpreter.prepare_fla()
+    return import_module("fla.ops")

@@ -1,0 +1,33 @@
+"""What differs when Triton's interpreter runs the kernels on a CPU."""
+
+import builtins
+import sys
+from functools import cache
+from importlib import import_module
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
+from lengthwise.ops.backends.triton.support import interpreted
+
+
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What inputs are multiplied in. fp16 lacks the range, and the interpreter gets bf16 wrong."""
+    return dtype if dtype == torch.bfloat16 and not interpreted() else torch.float32
+
+
+class _Index(int):
+    """A loop index, which in a compiled kernel would be a tensor that can be cast."""
+
+    def to(self, dtype: object) -> int:
+        return self
+
+
+@cache
+def prepare_fla() -> None:
+    """fla-core casts its loop indices and times its kernels. The interpreter can do neither."""
+    import_module("fla.ops")
+    Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("fla.ops", "fla.modules")):
+            vars(module)["range"] = lambda *bounds: map(_Index, builtins.range(*bounds))

@@ -1,0 +1,84 @@
+"""Why the `triton` backend cannot run an op here. Each function returns None if it can."""
+
+import os
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from lengthwise.ops.backends.protocol import Backend, Work
+from lengthwise.ops.rules import Delta, Rule
+
+LARGEST_HEAD = 512
+LARGEST_DELTA_HEAD = 256  # fla-core's limit
+
+
+def interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def applies(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype != torch.float64 and (
+        device.type == "cuda" or (device.type == "cpu" and interpreted())
+    )
+
+
+def load() -> Backend:
+    """Triton takes seconds to import, and may be missing."""
+    from lengthwise.ops.backends.triton import backend
+
+    return backend
+
+
+def obstacle(device: torch.device, work: Work | None = None) -> str | None:
+    if not _installed("triton"):
+        return "Triton is not installed: pip install triton"
+    if device.type == "cuda" and (torch.version.hip or _capability(device) < 8):
+        return "its kernels need an NVIDIA GPU, from Ampere on"
+    if work is None:
+        return None
+    if (head_size := work.q.shape[-1]) > LARGEST_HEAD:
+        return f"its heads have at most {LARGEST_HEAD} key channels, not {head_size}"
+    if work.rule is not None and work.chunked:
+        return fla_obstacle(work.rule, work.state)
+    return None
+
+
+def fla_obstacle(rule: Rule, state: Tensor | None = None) -> str | None:
+    """Over sequences, the rules run on fla-core's kernels."""
+    if not _installed("fla"):
+        return "fla-core is not installed: pip install 'lengthwise[cuda]'"
+    if isinstance(rule, Delta) and rule.q.shape[-1] > LARGEST_DELTA_HEAD:
+        return f"fla-core's delta rule has at most {LARGEST_DELTA_HEAD} key channels"
+    tracked = any(x is not None and x.requires_grad for x in (*rule.tensors(), state))
+    scalar_backward = tracked and torch.is_grad_enabled() and not rule.decays_by_channel
+    if scalar_backward and _capability(rule.q.device) == 9 and _triton() < Version("3.7.1"):
+        return f"fla-core refuses this backward pass on Hopper with Triton {_triton()}: use 3.7.1+"
+    return _fla_error()
+
+
+@cache
+def _installed(name: str) -> bool:
+    return find_spec(name) is not None
+
+
+@cache
+def _capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
+@cache
+def _triton() -> Version:
+    return Version(import_module("triton").__version__)
+
+
+@cache
+def _fla_error() -> str | None:
+    try:
+        import_module("fla.ops")
+    except (ImportError, RuntimeError, AttributeError) as error:
+        return f"fla-core does not load ({error})"
+    return None

@@ -1,0 +1,12 @@
+"""The activation of the MLP."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lengthwise.ops.backends.dispatch import BackendName, layer_kernels
+
+
+def swiglu(gate: Tensor, up: Tensor, backend: BackendName | None) -> Tensor:
+    if kernels := layer_kernels(backend, gate, up):
+        return kernels.swiglu(gate, up)
+    return F.silu(gate) * up

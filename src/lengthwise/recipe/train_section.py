@@ -1,0 +1,152 @@
+"""The `train` section of a recipe."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from lengthwise.config.settings import Length, Settings, Size
+from lengthwise.errors import UserError
+from lengthwise.hardware import Precision
+from lengthwise.ops.backends.dispatch import BackendName
+
+MOST_STEPS = 10**8 - 1  # A checkpoint's name has eight digits.
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "muon"] = "adamw"  # Muon takes the layers' projections only
+    lr: PositiveFloat = 3e-3  # AdamW's
+    muon_lr: PositiveFloat = 0.02
+    betas: tuple[Momentum, Momentum] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    momentum: Momentum = 0.95  # Muon's
+    weight_decay: NonNegativeFloat = 0.1
+    # Multiplies the steps of some parts, named as in `freeze`. They decay no faster for it.
+    lr_scale: dict[str, PositiveFloat] = {}
+
+
+class Schedule(Settings):
+    """Warm up, hold, then decay. `warmup` and `decay` are shares of the steps."""
+
+    warmup: Share = 0.02
+    decay: Share = 0.5
+    shape: Literal["linear", "cosine"] = "linear"
+    floor: Share = 0.0  # where the decay ends, as a share of the peak
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.warmup + self.decay > 1 + 1e-9:
+            raise ValueError("warmup and decay are shares of the steps, and add up to 1 at most.")
+        return self
+
+    def factor(self, step: int, steps: int) -> float:
+        """The multiple of the peak rate for a step, counted from 0. No step gets a rate of 0."""
+        rise = min(1.0, (step + 1) / max(1.0, self.warmup * steps))
+        left = min(1.0, (steps - step) / max(1.0, self.decay * steps))
+        if self.shape == "cosine":
+            left = (1 - math.cos(math.pi * left)) / 2
+        return rise * (self.floor + (1 - self.floor) * left)
+
+
+class Goal(Settings):
+    """A validation score to reach, checked every so many steps."""
+
+    metric: str
+    at_least: float | None = None
+    at_most: float | None = None
+    every: PositiveInt = 50
+
+    @model_validator(mode="after")
+    def _has_one_bound(self) -> Self:
+        if (self.at_least is None) == (self.at_most is None):
+            raise ValueError("give either at_least or at_most.")
+        return self
+
+    def met(self, scores: dict[str, float]) -> bool:
+        if self.at_least is not None:
+            return scores[self.metric] >= self.at_least
+        return self.at_most is not None and scores[self.metric] <= self.at_most
+
+
+class Curriculum(Goal):
+    """Cap the length at `start`, and raise the cap each time the goal is met at it."""
+
+    start: PositiveInt
+    increment: PositiveInt = 1
+
+
+class Phase(Settings):
+    """A stretch of training. What it leaves as None comes from the `train` section."""
+
+    name: str
+    steps: PositiveInt | None = None  # the last phase may leave it out, and takes the rest
+    until: Goal | None = None  # ends the phase before its steps are used up
+    attention: bool = True
+    curriculum: bool = True  # False trains at the full length, however far the curriculum is
+    freeze: list[str] = []  # names of mixers, or patterns of parameter names
+    length: Length | None = None
+    lr: PositiveFloat | None = None
+    muon_lr: PositiveFloat | None = None
+    schedule: Schedule | None = None  # spans this phase, where the section's spans the run
+
+
+class TrainSettings(Settings):
+    steps: int = Field(default=1000, gt=0, le=MOST_STEPS)
+    batch_size: Size = 8  # sequences in a step
+    micro_batch_size: PositiveInt | None = None  # sequences in one forward pass
+    length: Length = 512
+    min_length: PositiveInt | None = None  # each step then draws a length from here up
+    curriculum: Curriculum | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: Schedule = Schedule()
+    clip: PositiveFloat | None = 1.0
+    phases: list[Phase] = Field(default=[Phase(name="main")], min_length=1)
+    precision: Precision = "auto"
+    device: str = "auto"
+    backend: BackendName | None = None
+    gradient_checkpointing: bool = False
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # how several ranks share the model
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    log_every: PositiveInt = 1
+    validate_every: PositiveInt | None = None
+    checkpoint_every: PositiveInt = 200
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        *earlier, last = self.phases
+        if len({phase.name for phase in self.phases}) < len(self.phases):
+            raise ValueError("each phase needs a name of its own.")
+        if any(phase.steps is None for phase in earlier):
+            raise ValueError("every phase but the last needs its steps.")
+        planned = sum(phase.steps or 1 for phase in self.phases)
+        if planned > self.steps or (last.steps and planned != self.steps):
+            raise ValueError(
+                f"the phases take {planned} steps{'' if last.steps else ' or more'}, but steps is "
+                f"{self.steps}. `steps` scales them all together."
+            )
+        if self.min_length and self.min_length > min(self.lengths):
+            raise ValueError(f"min_length must not exceed the length, {min(self.lengths)}.")
+        return self
+
+    @property
+    def lengths(self) -> list[int]:
+        return [phase.length or self.length for phase in self.phases]
+
+    def scaled(self, steps: int) -> Self:
+        """The same run in another number of steps. Each phase keeps its share, and one at least."""
+        count = len(self.phases)
+        if steps < count:
+            raise UserError(f"`steps` must be at least {count}, one for each phase, got {steps}.")
+        if steps > MOST_STEPS:
+            raise UserError(f"`steps` must be at most {MOST_STEPS:,}, got {steps:,}.")
+        phases, planned, start = [], 0, 0
+        for index, phase in enumerate(self.phases):
+            planned += phase.steps or 0
+            end = max(start + 1, round(planned * steps / self.steps))
+            end = min(end, steps - (count - 1 - index))
+            phases.append(phase.model_copy(update={"steps": phase.steps and end - start}))
+            start = end
+        return self.model_copy(update={"steps": steps, "phases": phases})

@@ -1,0 +1,166 @@
+"""One run, from its recipe to its model, its scores and its report."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import logging
+
+from lengthwise import hardware
+from lengthwise.config.overrides import differences
+from lengthwise.data.source import Source
+from lengthwise.data.text.tokenizer import Encoder
+from lengthwise.errors import UserError
+from lengthwise.evaluate import scoring, subject
+from lengthwise.evaluate.evaluator import Request
+from lengthwise.evaluate.table import EVALUATORS
+from lengthwise.files import new_folder, write_text
+from lengthwise.hardware import Precision
+from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.saved import load_model, locate
+from lengthwise.progress import note
+from lengthwise.recipe.loading import load_stored
+from lengthwise.recipe.schema import Recipe
+from lengthwise.report import page
+from lengthwise.runs.folder import RunFolder
+from lengthwise.train import memory, ranks
+from lengthwise.train.loop import Trainer
+
+# These may change when a run resumes. The text is checked by its content instead of its paths.
+ADJUSTABLE = (
+    *("name", "eval.", "data.paths", "data.column", "data.encoding", "train.micro_batch_size"),
+    *("train.precision", "train.device", "train.backend", "train.gradient_checkpointing"),
+    *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.parallel"),
+    *("train.trackers", "imports"),
+)
+
+
+def train(recipe: Recipe, folder: RunFolder) -> None:
+    """Every rank calls it. The first scores the model after the others have returned."""
+    with folder.locked() if ranks.is_main() else nullcontext():
+        check_folder(folder, recipe)
+        _run(recipe, folder)
+
+
+def check_folder(folder: RunFolder, recipe: Recipe) -> None:
+    """Refuse a folder unless it is free or holds this same run."""
+    if folder.recipe.is_file():
+        changed = differences(load_stored(folder).resolved(), recipe.resolved())
+        if changed := [line for line in changed if not line.startswith(ADJUSTABLE)]:
+            raise UserError(
+                f"{folder.path} holds a run of another recipe ({'; '.join(changed[:3])}). "
+                "Choose another `out`, or repeat the first command to resume."
+            )
+        return
+    for path in (folder.model, folder.checkpoints, folder.metrics, folder.results, folder.report):
+        if path.exists():
+            raise UserError(
+                f"{path} is not part of a run, and would be lost. Choose another `out`."
+            )
+
+
+def _run(recipe: Recipe, folder: RunFolder) -> None:
+    start = recipe.model.init_from and locate(recipe.model.init_from)
+    source = recipe.data.prepare(start)
+    model = _first_model(recipe, source, start)
+    for changes in recipe.eval.conditions:
+        with changes.applied(model):  # One that the model cannot take fails before training.
+            pass
+    trainer = Trainer(model, source, recipe.train, recipe.seed)
+    machine = subject.describe(model, trainer.dtype, recipe.train.backend)
+    evaluator = EVALUATORS.find(recipe.data.evaluator)()
+
+    def validate(length: int, step: int) -> dict[str, float]:
+        with hardware.autocast(trainer.device, trainer.dtype):
+            return evaluator.validate(model, source, length, recipe.seed, step)
+
+    trainer.restore(folder)
+    if ranks.is_main():
+        write_text(folder.recipe, recipe.to_yaml())
+    if ranks.is_main() and not trainer.plan.finished:
+        _announce(recipe, folder, machine)
+    trainer.run(folder, validate)
+    if (trained := trainer.result()) is None:
+        return
+    _save(trained, source.tokenizer, folder)
+
+    position = trainer.plan.position
+    folder.update_info(steps=position.step, seconds=round(position.seconds, 1))
+    _score(trained, recipe, source, folder)
+    folder.update_info(finished=True)
+    page.update(folder)
+
+
+def _first_model(recipe: Recipe, source: Source, start: str | None) -> LengthwiseForCausalLM:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(recipe.seed)
+        if start:
+            note(f"Starting from {start}: the layers are its own, not the recipe's.")
+            model = load_model(start)
+            memory.check_fits(model.config, recipe.train)
+            subject.check_vocabulary(model, source.vocab_size)
+        else:
+            config = recipe.new_config(source.vocab_size, **_marker_ids(source.tokenizer))
+            memory.check_fits(config, recipe.train)
+            model = LengthwiseForCausalLM(config)
+        if (ccq := recipe.model.add_ccq) is not False:
+            model.add_ccq(**({} if ccq is True else ccq))
+    model.config.training_length = max(recipe.training_length, model.config.training_length or 0)
+    return model
+
+
+def _marker_ids(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, int]:
+    if tokenizer is None:
+        return {}
+    encoder = Encoder(tokenizer)
+    return {"bos_token_id": encoder.start, "eos_token_id": encoder.end, "pad_token_id": encoder.end}
+
+
+def _announce(recipe: Recipe, folder: RunFolder, machine: dict[str, Any]) -> None:
+    labels = {
+        "arm": recipe.label,
+        "seed": recipe.seed,
+        "task": recipe.data.task,
+        "unit": recipe.data.unit,
+    }
+    folder.update_info(**labels, **machine, ranks=ranks.count(), finished=False)
+    shared = f", {ranks.count()} ranks with {recipe.train.parallel}" if ranks.count() > 1 else ""
+    note(
+        f"{recipe.label}: {machine['parameters']:,} parameters, {recipe.train.steps:,} steps, "
+        f"{machine['dtype']} on {machine['device_name']}, {machine['backend']} backend{shared}."
+    )
+
+
+def _score(model: LengthwiseForCausalLM, recipe: Recipe, source: Source, folder: RunFolder) -> None:
+    """The scores that the recipe's `eval` section asks for."""
+    if not recipe.eval_lengths:
+        return
+    request = Request(
+        model,
+        source.tokenizer,
+        data=recipe.data,
+        training_length=recipe.training_length,
+        corpora=source.held_out,
+        usual_lengths=recipe.eval_lengths,
+        limit=recipe.eval.limit,
+        held_out=True,
+    )
+    tasks = [recipe.data.default_score, *(recipe.data.probe_scores if recipe.eval.probes else [])]
+    precision: Precision = "fp32" if recipe.train.precision == "fp32" else "auto"
+    dtype, planned = subject.scoring_dtype(precision, model.device), scoring.plan(tasks, request)
+    for changes in recipe.eval.conditions:
+        with changes.applied(model), hardware.autocast(model.device, dtype):
+            scoring.score_into(
+                folder, planned, scoring.Labels(recipe.label, recipe.seed, changes.condition)
+            )
+
+
+def _save(
+    model: LengthwiseForCausalLM, tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder
+) -> None:
+    logging.disable_progress_bar()
+    with new_folder(folder.model) as draft:
+        model.save_pretrained(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)

@@ -1,0 +1,104 @@
+"""A study: many runs side by side, under one folder and one report."""
+
+from concurrent.futures import Executor, Future, wait
+
+import torch
+
+from lengthwise import hardware
+from lengthwise.errors import StudyError, UserError, first_line
+from lengthwise.files import write_text
+from lengthwise.progress import note, track
+from lengthwise.recipe.schema import Recipe
+from lengthwise.report import page
+from lengthwise.runs import metrics, results
+from lengthwise.runs.folder import RunFolder
+from lengthwise.train import member, ranks
+from lengthwise.train.processes import LocalProcesses
+from lengthwise.train.run import check_folder
+
+SECONDS_BETWEEN_POLLS = 0.2
+
+
+def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> None:
+    if ranks.count() > 1:
+        raise UserError("A study starts its own processes. Under torchrun, use: train RECIPE:ARM")
+    if workers is not None and workers < 1:
+        raise UserError(f"`workers` must be at least 1, got {workers}.")
+    # Missing text would fail in every run, and only after each had claimed its folder.
+    for data in {recipe.data.model_dump_json(): recipe.data for recipe in recipes}.values():
+        data.check_inputs()
+    with top.locked():
+        if top.info.exists() or top.recipe.exists() or (top.results.exists() and not top.members()):
+            raise UserError(f"{top.path} holds a single run or its scores. Choose another `out`.")
+        members = {top.member(recipe.label, recipe.seed): recipe for recipe in recipes}
+        for folder, recipe in members.items():
+            check_folder(folder, recipe)
+        pending = {folder: recipe for folder, recipe in members.items() if _claim(folder, recipe)}
+
+        on_cpu = hardware.pick_device(recipes[0].train.device).type == "cpu"
+        cores = torch.get_num_threads()
+        workers = max(1, min(workers or (cores if on_cpu else 1), len(pending)))
+        note(f"{len(pending)} of {len(members)} runs to go, {workers} at a time, in {top.path}.")
+        with LocalProcesses(workers, threads=max(1, cores // workers)) as executor:
+            failures = run_all(pending, executor)
+        for folder, cause in failures.items():
+            folder.update_info(error=cause)
+        scores = [score for folder in top.members() for score in results.read(folder.results)]
+        results.write(top.results, scores)
+        page.update(top)
+    if failures:
+        raise StudyError(
+            f"{len(failures)} of {len(members)} runs failed; see {next(iter(failures)).log}. "
+            f"The rest are in {top.report}."
+        )
+
+
+def run_all(recipes: dict[RunFolder, Recipe], executor: Executor) -> dict[RunFolder, str]:
+    """Train each folder's run, the longest first. Returns why each run that failed did.
+
+    Any executor will do whose processes see these folders.
+    """
+    steps = {folder: recipe.train.steps for folder, recipe in recipes.items()}
+    done = {folder: metrics.last_step(folder.metrics) for folder in steps}
+    futures = {
+        folder: executor.submit(
+            member.train, folder.path.resolve(), member.handover(recipes[folder])
+        )
+        for folder in sorted(steps, key=steps.__getitem__, reverse=True)
+    }
+    failures = {}
+    with track("Study", sum(steps.values()), sum(done.values())) as advance:
+        while futures:
+            wait(futures.values(), SECONDS_BETWEEN_POLLS)
+            running = [folder for folder, future in futures.items() if future.running()]
+            ended = [folder for folder, future in futures.items() if future.done()]
+            for folder in ended:
+                if cause := _failure(futures.pop(folder)):
+                    failures[folder] = cause
+                note(f"{_name(folder)} failed: {cause}" if cause else f"{_name(folder)} is done.")
+            for folder in [*running, *ended]:
+                step = steps[folder] if folder in ended else metrics.last_step(folder.metrics)
+                advance(step - done[folder], ", ".join(map(_name, running)))
+                done[folder] = step
+    return failures
+
+
+def _failure(future: Future[str | None]) -> str | None:
+    if (error := future.exception()) is None:
+        return future.result()
+    return f"Its process was stopped: {first_line(error)}"
+
+
+def _name(folder: RunFolder) -> str:
+    return f"{folder.path.parent.name}/{folder.path.name}"
+
+
+def _claim(folder: RunFolder, recipe: Recipe) -> bool:
+    """Write a run's recipe to its folder. Returns whether there is work to do."""
+    with folder.locked():
+        text = recipe.to_yaml()
+        if folder.read_info().get("finished") and folder.recipe.read_text("utf-8") == text:
+            return False
+        write_text(folder.recipe, text)
+        folder.update_info(arm=recipe.label, seed=recipe.seed, finished=False, error=None)
+    return True

@@ -1,0 +1,210 @@
+"""The layers' small kernels, against their formulas in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from lengthwise.bench.timing import using_threads
+from lengthwise.nn.convolution import ShortConvolution
+from lengthwise.nn.mixer import Call
+from lengthwise.ops import layers
+from lengthwise.ops.backends.native import matmul_ops
+from lengthwise.ops.packing import count_sequences, keep
+from tests.ops.problems import assert_near, with_gradients
+
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-7}
+every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+every_shape = pytest.mark.parametrize(
+    "shape", [(3, 2), (2, 5, 7), (0, 16), (700, 64), (9, 1000)], ids=str
+)
+
+
+def assert_matches(ours, formula, inputs, dtype):
+    inputs = {name: x.to(dtype) for name, x in inputs.items()}
+    actual = with_gradients(ours, inputs)
+    expected = with_gradients(formula, {name: x.double() for name, x in inputs.items()})
+    for name in expected:
+        assert actual[name].dtype == dtype
+        assert_near(actual[name], expected[name], TOLERANCES[dtype], name)
+
+
+@every_dtype
+@every_shape
+@pytest.mark.parametrize("names", [["x"], ["x", "weight"], ["x", "weight", "gate"]], ids=str)
+def test_rms_norm(native, dtype, shape, names):
+    def formula(t):
+        y = t["x"] / (t["x"].square().mean(-1, keepdim=True) + 0.1).sqrt() * t.get("weight", 1)
+        return [y * F.silu(t["gate"]) if "gate" in t else y]
+
+    inputs = {name: torch.randn(shape[-1:] if name == "weight" else shape) for name in names}
+    assert_matches(
+        lambda t: [layers.rms_norm(t["x"], t.get("weight"), t.get("gate"), 0.1, native)],
+        formula,
+        inputs,
+        dtype,
+    )
+
+
+@every_dtype
+@every_shape
+def test_unit_vectors_and_swiglu(native, dtype, shape):
+    wide = 5 * torch.randn(*shape, 2)
+    inputs = {"x": wide[..., 0], "gate": wide[..., 1], "up": torch.randn(shape)}
+    assert_matches(
+        lambda t: [layers.unit(t["x"], native), layers.swiglu(t["gate"], t["up"], native)],
+        lambda t: [F.normalize(t["x"], dim=-1), F.silu(t["gate"]) * t["up"]],
+        inputs,
+        dtype,
+    )
+
+
+def test_extreme_gates_stay_finite(native):
+    gate = torch.tensor([[-1e30, -200, 0, 200, 1e30]], requires_grad=True)
+    y = layers.swiglu(gate, torch.ones(1, 5), native)
+    torch.testing.assert_close(y, F.silu(gate), atol=1e-6, rtol=1e-6)
+    slopes = torch.tensor([[0, 0, 0.5, 1, 1]])
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), gate)[0], slopes)
+
+
+@every_dtype
+@pytest.mark.parametrize("size", [2, 37, 4096, 70001])
+def test_cross_entropy(backend, dtype, size):
+    logits = (1000 + 8 * torch.randn(11, size)).to(dtype)
+    logits[0, 1] = -torch.inf
+    targets, shares = torch.randint(size, (11,)).index_fill(0, torch.tensor(0), 0), torch.rand(11)
+    exact = logits.double().requires_grad_()
+    nats = F.cross_entropy(exact, targets, reduction="none")
+    before = logits.clone()
+    assert_near(layers.cross_entropy(logits, targets, shares, False, backend), nats, 1e-5)
+    assert torch.equal(logits, before)
+    layers.cross_entropy(logits, targets, shares, True, backend)
+    assert_near(logits, torch.autograd.grad(nats @ shares.double(), exact)[0], TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_outside_the_vocabulary_is_refused(native, label):
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        layers.cross_entropy(torch.zeros(1, 5), torch.tensor([label]), torch.ones(1), True, native)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("channels", "width", "length", "offsets", "masked"),
+    [
+        (5, 1, 7, None, False),
+        (16, 4, 2, None, False),
+        (300, 4, 150, None, True),
+        (33, 7, 40, [0, 3, 3, 4, 40], True),
+    ],
+)
+def test_convolution(native, dtype, channels, width, length, offsets, masked):
+    layer, batch = ShortConvolution(channels, width, bias=True), 1 if offsets else 3
+    x = torch.randn(batch, length, channels)
+    mask = torch.rand(batch, length) < 0.7 if masked else None
+    cu_seqlens = offsets and torch.tensor(offsets, dtype=torch.int32)
+    call = Call(mask, cu_seqlens, count_sequences(x, cu_seqlens), False)
+    inputs = {"x": x, "history": torch.randn(call.sequences, width - 1, channels)}
+    inputs |= {"weight": layer.weight, "bias": torch.randn(channels)}
+
+    def run(t):  # In fp64 the layer takes torch's convolution.
+        parameters = {name: t[name] for name in ("weight", "bias")}
+        y, history = torch.func.functional_call(layer, parameters, (t["x"], t["history"], call))
+        return keep(y, mask), history
+
+    assert_matches(run, run, inputs, dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("rows", [0, 1, 2, 7, 16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 1), (64, 50), (101, 200)])
+@torch.no_grad()
+def test_linear_on_one_token(native, dtype, rows, inputs, outputs, monkeypatch):
+    shapes = (rows, 1, inputs), (outputs, inputs), (outputs,)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in shapes)
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    monkeypatch.delattr(F, "linear")
+    assert_near(layers.linear(x, weight, bias, native), expected, TOLERANCES[dtype])
+
+
+@pytest.fixture
+def own_product(monkeypatch):
+    monkeypatch.setattr(matmul_ops, "blas_is_slow", lambda: True)
+    monkeypatch.setattr(matmul_ops, "SMALLEST", 0)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    "sizes", [(32, 32, 32), (33, 47, 35), (800, 64, 272), (97, 530, 257), (1539, 40, 33)], ids=str
+)
+def test_linear_on_many_rows(native, own_product, sizes, threads):
+    rows, width, outputs = sizes
+    inputs = {"x": torch.randn(1, rows, width, 2)[..., 0], "weight": torch.randn(outputs, width)}
+    inputs["bias"] = torch.randn(outputs)
+
+    def ours(t):
+        y = layers.linear(*t.values(), native)
+        assert y.grad_fn.name() == "LinearBackward"
+        return [y]
+
+    a, b, total = torch.randn(width, rows).T, inputs["weight"].T, torch.ones(rows, outputs)
+    with using_threads(threads):
+        assert_matches(ours, lambda t: [F.linear(*t.values())], inputs, torch.float32)
+        layers.add_product(total, a, b, native)
+    assert_near(total, 1 + a.double() @ b.double(), 1e-5)
+
+
+def test_a_nan_stays_in_its_row_and_column(native, own_product):
+    x, weight = torch.randn(200, 300), torch.randn(300, 300)
+    x[90, 150] = weight[60, 150] = torch.nan
+    assert torch.equal(layers.linear(x, weight, None, native).isnan(), (x @ weight.T).isnan())
+
+
+def test_linear_layers_have_second_derivatives(own_product):
+    def second(backend):
+        x, weight = (torch.eye(40).cumsum(axis).requires_grad_() for axis in (0, 1))
+        loss = layers.linear(x, weight, None, backend).square().mean()
+        (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), weight)
+
+    torch.testing.assert_close(second("native"), second("torch"))
+
+
+def test_weight_gradients_do_not_depend_on_the_threads(native, own_product):
+    def run(t):
+        normed = layers.rms_norm(t["x"], t["gain"], None, 0.1, native)
+        return [layers.linear(normed, t["weight"], None, native)]
+
+    inputs = {"x": torch.randn(3000, 64), "gain": torch.randn(64), "weight": torch.randn(70, 64)}
+    results = []
+    for count in (1, 3):
+        with using_threads(count):
+            results.append(with_gradients(run, inputs))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_tracers_and_transforms_see_the_formulas():
+    def f(x):
+        return layers.swiglu(x, x, None)
+
+    x, other = torch.randn(2, 3, 4)
+    expected = F.silu(other) * other
+    with torch.no_grad():
+        torch.testing.assert_close(make_fx(f)(x)(other), expected)
+        torch.testing.assert_close(torch.vmap(f)(other), expected)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, other))).tangent
+    torch.testing.assert_close(tangent, torch.func.jvp(f, (x,), (other,))[1])
+
+
+def test_second_derivatives_need_the_torch_backend():
+    def second(backend):
+        x = torch.ones(1, 4, requires_grad=True)
+        loss = layers.swiglu(x, x, backend).square().sum()
+        torch.autograd.grad(loss, x, create_graph=True)[0].sum().backward()
+        return x.grad
+
+    assert second("torch").gt(0).all()
+    with pytest.raises(RuntimeError, match="twice"):
+        second("native")
