@@ -21,6 +21,20 @@ def write_corpus(folder, documents=3, sentences=300):
     return folder
 
 
+def write_babi(folder):
+    lines = [
+        "Ada went to the kitchen.",
+        "Bo went to the office.",
+        "Where is Ada? \tkitchen\t1",
+        "Ada went to the garden.",
+        "Where is Ada?\tgarden\t4",
+    ]
+    story = "".join(f"{n} {line}\n" for n, line in enumerate(lines, 1))
+    for split in ("train", "test"):
+        (folder / f"qa1_places_{split}.txt").write_text(story * 2)
+    return folder
+
+
 MODEL = {
     "hidden_size": 16,
     "intermediate_size": 32,

@@ -23,6 +23,23 @@ MIXERS = {
         "key_shift": True,
         "log_scale": True,
     },
+    "attention-suffix": {
+        "mixer": "attention",
+        "num_heads": 2,
+        "num_kv_heads": 1,
+        "positions": "none",
+        "suffix_match": 3,
+        "key_norm": True,
+        "log_scale": True,
+        "recency": True,
+    },
+    "attention-window": {
+        "mixer": "attention",
+        "num_heads": 2,
+        "window": 9,
+        "key_shift": True,
+        "log_scale": True,
+    },
     "gated-deltanet": {"mixer": "gated_deltanet", "num_heads": 2},
     "gated-deltanet-ccq": {
         "mixer": "gated_deltanet",
@@ -57,6 +74,7 @@ MODELS = {
     **{name: [{**entry, "repeat": 2}] for name, entry in MIXERS.items()},
     "attention-first": [ATTENTION, DELTA],
     "attention-last": [DELTA, ATTENTION],
+    "copying": [DELTA, MIXERS["attention-suffix"]],
     "parallel": [{"parallel": [[{**LSTM, "mlp": False, "residual": False}], [ATTENTION, DELTA]]}],
 }
 
@@ -66,6 +84,8 @@ def randomise(module):
     for name, parameter in module.named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(-4, -2)  # A strong decay would erase the state.
+        elif name.endswith("copy_head.bias"):
+            parameter.fill_(1)  # Copying must matter.
         elif parameter.ndim == 2:
             parameter.normal_(std=parameter.shape[1] ** -0.5)
         else:
@@ -74,6 +94,8 @@ def randomise(module):
 
 
 def fresh_model(layers, **options):
+    if layers == "copying":
+        options = {"copy_head": {"head_dim": 8}, **options}
     layers = MODELS[layers] if isinstance(layers, str) else layers
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 24}
     return LengthwiseForCausalLM(LengthwiseConfig(layers=layers, **{**sizes, **options}))

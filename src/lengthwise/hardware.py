@@ -4,6 +4,7 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
+import psutil
 import torch
 
 from lengthwise import torch_private
@@ -48,6 +49,13 @@ def device_name(device: torch.device) -> str:
     if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
         return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
     return f"{device.type} ({platform.machine()})"
+
+
+def memory(device: torch.device) -> int:
+    """In bytes. For a CPU, that includes swap."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
 def versions() -> dict[str, str]:

@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 from lengthwise import presets
 from lengthwise.cli import main
 from lengthwise.ops.backends.native import builds
+from tests import small
 
 
 @pytest.fixture
@@ -106,3 +108,15 @@ def test_heavy_imports_wait_until_they_are_needed(arguments, unwanted):
     command = [sys.executable, "-X", "importtime", *arguments]
     trace = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert unwanted not in {line.rpartition("|")[2].strip() for line in trace.splitlines()}
+
+
+def test_a_prompt_from_a_file_or_standard_input_is_read_and_not_echoed(
+    run, text_run, tmp_path, monkeypatch
+):
+    text, options = small.prose(5), ["--temperature", 0, "--max-new-tokens", 9]
+    whole = run("generate", text_run, "--prompt", text + "a dog", *options)[1]
+    (tmp_path / "book.txt").write_text(text, "utf-16", newline="\r\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    for file in ("book.txt", "-"):
+        found = run("generate", text_run, "--prompt-file", file, "--prompt", "a dog", *options)
+        assert found[:2] == (0, whole.removeprefix(text))

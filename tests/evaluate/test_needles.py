@@ -3,11 +3,12 @@ import re
 import pytest
 
 from lengthwise import UserError, jobs
+from lengthwise.data import babi
 from lengthwise.data.text.corpus import prepare_scored
 from lengthwise.data.text.documents import TextFiles
-from lengthwise.evaluate import needles
+from lengthwise.evaluate import babilong, needles
 from lengthwise.evaluate.haystack import Haystack
-from tests import zoo
+from tests import small, zoo
 
 
 @pytest.fixture(params=["filler", "text"])
@@ -64,3 +65,88 @@ def test_a_model_of_transformers_is_scored_or_refused_whole(tokenizer, corpus, t
             jobs.evaluate(tmp_path / "gpt", tasks=task, lengths=[400, 600], **options)
     with pytest.raises(UserError, match="only on a Lengthwise model"):
         jobs.evaluate(tmp_path / "gpt", lengths=[64], changes={"ccq": False}, **options)
+
+
+def solve(text):
+    """Answers from the prompt's text alone."""
+    if asked := re.search(r"Which variables equal (\d+)", text):
+        chain = [asked[1]]
+        for name, given in re.findall(r"Let (\w+) = (\w+)\.", text):
+            chain += [name] if given == chain[-1] else []
+        return chain[1:]
+    question = text.rpartition("What is")[2]
+    return [value for key, value in re.findall(r"for (\S+) is (\d+)\.", text) if key in question]
+
+
+@pytest.mark.parametrize("task", needles.SETS)
+def test_a_solver_gets_full_marks_and_half_an_answer_half(haystack, task, monkeypatch):
+    asked = needles.question(haystack, task, 2000, 0.5, 3)
+    text = haystack.reader.decode(asked.tokens)
+    assert len(asked.tokens) == 2000
+    assert sorted(solve(text)) == sorted(asked.answers)
+    assert len(re.findall(r"is \d{7}\.|Let ", text)) == (5 if task == "ruler_vt" else 4)
+    monkeypatch.setattr(
+        haystack.reader,
+        "answer",
+        lambda prompt, *_: " ".join(solve(haystack.reader.decode(prompt))[:2]),
+    )
+    value = needles.score(haystack, task, [1500], [0, 1], 2)[0].value
+    assert value == pytest.approx(min(1, 2 / len(asked.answers)))
+
+
+def test_wordings_are_kept_apart(text_run, corpus, tmp_path):
+    options = {
+        "tasks": "niah_multikey_1",
+        "data": corpus,
+        "lengths": [700],
+        "limit": 1,
+        "out": tmp_path,
+    }
+    own = {"claim": " {key} means", "joint": "+"}
+    found = [
+        jobs.evaluate(text_run, changes={"wording": w, "depths": [0]}, **options)[0]
+        for w in ("secret", "letter", own)
+    ]
+    assert [str(s.condition.get("wording"))[:4] for s in found] == ["None", "lett", "own-"]
+    with pytest.raises(UserError, match="may hold"):
+        jobs.evaluate(text_run, changes={"wording": {"claim": "{key.__class__}"}}, **options)
+
+
+def test_babilong_scatters_the_facts_in_order(haystack, tmp_path, monkeypatch):
+    def answer(prompt, *_):
+        assert len(prompt) == 900
+        text = haystack.reader.decode(prompt)
+        assert text.endswith("Question: Where is Ada? Answer:")
+        return re.findall(r"Ada went to the (\w+)", text)[which]
+
+    monkeypatch.setattr(haystack.reader, "answer", answer)
+    chosen = babilong.examples(babi.read(small.write_babi(tmp_path), "qa1", "test"))
+    for which, wanted in ((-1, 1), (0, 0.5)):  # noqa: B007
+        (score,) = babilong.score(haystack, "babilong_qa1", chosen, {"kitchen", "garden"}, [900])
+        assert (score.value, score.n) == (wanted, 4)
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        (" Office.", True),
+        ("\nThe office is north of the garden. Or the hall", True),
+        ("office or hall", False),
+        ("garden", False),
+        ("", False),
+    ],
+)
+def test_a_reply_must_name_the_answer_and_no_other(reply, right):
+    question = babi.Line("What is north of the garden?", "office")
+    assert babilong.is_right(reply, question, {"office", "garden", "hall"}) is right
+
+
+def test_any_model_takes_the_suites(tokenizer, corpus, tmp_path):
+    for part in (tokenizer, zoo.foreign("llama", 300)):
+        part.save_pretrained(tmp_path / "llama")
+    options = {"data": corpus, "limit": 1, "lengths": [600], "changes": {"depths": [0.5]}}
+    tasks, folder = ["ruler", "babilong_qa1"], small.write_babi(tmp_path)
+    scores = jobs.evaluate(
+        tmp_path / "llama", tasks=tasks, benchmarks=folder, out=tmp_path / "out", **options
+    )
+    assert {score.task for score in scores} == {*needles.TASKS, *needles.SETS, "babilong_qa1"}

@@ -53,6 +53,8 @@ def test_ranges_do_not_depend_on_the_route(name, route):
             assert x.sigmoid().tolist() == pytest.approx([0.01] * len(x), rel=0.02)
         elif key == "feature_map.weight":
             assert torch.equal(x, torch.eye(len(x)))
+        elif key == "suffix.gain":
+            assert x[:, 0, 0].tolist() == pytest.approx([0.6, 0.51, 0.4335], rel=0.01)
         elif key == "D" or "norm" in key:
             assert (x == 1).all()
         elif key.endswith("_l0"):

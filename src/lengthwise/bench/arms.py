@@ -10,8 +10,6 @@ from lengthwise.bench.timing import Contest, Work
 from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
 from lengthwise.runs.comparisons import Comparison
 
-PIECE = 512  # tokens that fill the state at a time
-
 
 @dataclass(frozen=True)
 class Arm:
@@ -39,18 +37,17 @@ def compare(arms: list[Arm], rounds: int) -> Iterator[Comparison]:
 @torch.inference_mode()
 def _state(arm: Arm) -> LengthwiseCache:
     cache = LengthwiseCache()
-    for piece in workloads.tokens(arm.model, 1, arm.context).split(PIECE, 1):
-        arm.model.train(False)(piece, cache=cache, logits_to_keep=1)
+    arm.model.train(False).read(workloads.tokens(arm.model, 1, arm.context), cache)
     return cache
 
 
 def _decoding(arm: Arm, cache: LengthwiseCache) -> Work:
     token, model = workloads.tokens(arm.model, 1, 1), arm.model.train(False)
-    states, length = cache.states, cache.length
+    before = dict(vars(cache))
 
     @torch.inference_mode()
     def step() -> None:
         model(token, cache=cache)
-        cache.states, cache.length = states, length  # so that attention's keys do not pile up
+        vars(cache).update(before)  # so that attention's keys do not pile up
 
     return step

@@ -134,8 +134,8 @@ def evaluate(
     task: Annotated[
         list[str] | None,
         Option(
-            help="perplexity, language, reasoning, niah, longbench, geometry, one of their tasks, "
-            "the run's generated task, or probes. Repeatable."
+            help="perplexity, niah, ruler, babilong, language, reasoning, longbench, geometry, one "
+            "of their tasks, the run's generated task, or probes. Repeatable."
         ),
     ] = None,
     data: Annotated[
@@ -143,7 +143,8 @@ def evaluate(
         Option(metavar="[NAME=]PATH", help="Text to score, or a haystack. Repeatable."),
     ] = None,
     benchmarks: Annotated[
-        Path | None, Option(help="A folder of TASK/SPLIT.jsonl, used instead of the Hub.")
+        Path | None,
+        Option(help="A folder of TASK/SPLIT.jsonl, used instead of the Hub, or of bAbI's files."),
     ] = None,
     lengths: Annotated[
         str | None, Option(metavar="N,N", help="Such as 1024,4096, or FIRST:LAST:STEP.")
@@ -177,6 +178,10 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    prompt_file: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Text to read before --prompt, or - for standard input."),
+    ] = None,
     max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 200,
     temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, Option(help="Sample within this much of the probability.")] = 0.95,
@@ -188,6 +193,7 @@ def generate(
     jobs.generate(
         model,
         prompt,
+        prompt_file=prompt_file,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,

@@ -21,7 +21,7 @@ class Settings(BaseModel):
             taken = getattr(settings, key)
             several = isinstance(value, list | tuple) and isinstance(taken, list | tuple)
             for before, after in zip(value, taken, strict=False) if several else [(value, taken)]:
-                if isinstance(before, bool) and not isinstance(after, bool):
+                if isinstance(before, bool) and type(after) in (int, float):
                     raise ValueError(f"{key} takes a number, got {before}.")
         return settings
 
@@ -42,7 +42,12 @@ def validate(kind: type[S], values: object, where: str = "") -> S:
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and every other branch of a union fail.
         details = min(
-            error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"]))
+            error.errors(),
+            key=lambda e: (
+                e["type"] != "extra_forbidden",
+                -len(e["loc"]),
+                e["type"] != "value_error",
+            ),
         )
         if isinstance(cause := details.get("ctx", {}).get("error"), UserError):
             raise cause from None

@@ -1,17 +1,15 @@
-"""What a model trains on, and the table of all that `data.task` may name."""
+"""What a model trains on: text, a generated task, or a mixture."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 from lengthwise.config.settings import validate
+from lengthwise.data.mixture import MixtureData
 from lengthwise.data.source import DataSettings
+from lengthwise.data.table import SOURCES, read_part, register_task
 from lengthwise.data.tasks.pairs import PairsTask
 from lengthwise.data.tasks.recall import RecallTask
 from lengthwise.data.tasks.task import Examples, Task
 from lengthwise.data.text.corpus import TextData
-from lengthwise.errors import UserError
-from lengthwise.extensions import Table
 
 __all__ = [
     "SOURCES",
@@ -25,44 +23,11 @@ __all__ = [
     "register_task",
 ]
 
-SOURCES: Table[DataSettings] = Table(
-    "task",
-    {
-        "text": TextData,
-        "recall": RecallTask,
-        **dict.fromkeys(["joint", "modulo_only", "recall_only"], PairsTask),
-    },
-)
 
-T = TypeVar("T", bound=type[Task])
-
-
-def register_task(name: str) -> Callable[[T], T]:
-    """A class decorator, after which a recipe may have ``data: {task: name, ...}``.
-
-    The fields of the class are the task's settings.
-    """
-    if not isinstance(name, str):
-        raise UserError('register_task takes a name, as in @register_task("copy").')
-
-    def register(task: T) -> T:
-        if not (inspect.isclass(task) and issubclass(task, Task)):
-            raise UserError(f"{task!r} must be a subclass of lengthwise.Task.")
-        if task.draw is Task.draw:
-            raise UserError(f"{task.__name__} must define draw(self, rng, rows, length).")
-        if "vocab_size" not in [*dir(task), *getattr(task, "model_fields", ())]:
-            raise UserError(f"{task.__name__} must define vocab_size.")
-        SOURCES.add(name, task)
-        return task
-
-    return register
-
-
-def read_section(values: object, where: str = "data") -> DataSettings:
-    """The settings of the source that `task` names. By default, that is text."""
-    if isinstance(values, DataSettings):
-        return values
-    if not isinstance(values, Mapping):
-        raise UserError(f"{where} must be a mapping of settings, got {values!r:.80}.")
-    values = {"task": "text", **values}
-    return validate(SOURCES.find(values["task"], f"{where}.task"), values, where)
+def read_section(values: object) -> DataSettings:
+    """A recipe's `data`. `mix: null` takes away the mixture of a recipe that it extends."""
+    if isinstance(values, Mapping) and values.get("task", "text") == "text" and "mix" in values:
+        if values["mix"] is not None:
+            return validate(MixtureData, values, "data")
+        values = {key: value for key, value in values.items() if key != "mix"}
+    return read_part(values, "data")

@@ -22,21 +22,19 @@ class Batch:
             ((self.targets != IGNORE) * (1 if self.weights is None else self.weights)).sum()
         )
 
+    def rows(self, index: Tensor | slice) -> "Batch":
+        return replace(self, **{name: x[index] for name, x in vars(self).items() if x is not None})
+
     def split(self, rows: int) -> list["Batch"]:
-        parts = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
-        return [
-            replace(self, **{name: x[part] for name, x in vars(self).items() if x is not None})
-            for part in parts
-        ]
+        return [self.rows(slice(first, first + rows)) for first in range(0, len(self.inputs), rows)]
 
     def share(self, rank: int, ranks: int) -> "Batch":
         """One of several equal parts. Rows with no targets fill up the last ones."""
         total = len(self.inputs)
-        size = -(-total // ranks)
-        rows = torch.arange(rank * size, (rank + 1) * size)
-        own = {name: x[rows % total] for name, x in vars(self).items() if x is not None}
-        own["targets"][rows >= total] = IGNORE
-        return replace(self, **own)
+        rows = rows_of_rank(total, rank, ranks)
+        own = self.rows(rows % total)
+        own.targets[rows >= total] = IGNORE
+        return own
 
     def arguments(self, device: torch.device) -> dict[str, Tensor]:
         """The model's keywords. Rows that hold several documents are packed into one."""
@@ -52,7 +50,23 @@ class Batch:
         return {name: x.to(device) for name, x in arguments.items()}
 
 
-_PURPOSES = ("train", "lengths", "validation", "test", "probe")
+def rows_of_rank(total: int, rank: int, ranks: int) -> Tensor:
+    """All ranks have as many, so the last ones' numbers may reach `total` and beyond."""
+    size = -(-total // ranks)
+    return torch.arange(rank * size, (rank + 1) * size)
+
+
+_PURPOSES = (
+    "train",
+    "lengths",
+    "validation",
+    "test",
+    "probe",
+    "mix",
+    "inserts",
+    "windows",
+    "carry",
+)
 
 
 def generator(purpose: str, seed: int, *counters: int) -> np.random.Generator:

@@ -66,6 +66,14 @@ class DataSettings(Settings):
     def check_length(self, length: int) -> None:
         """Raise a UserError if no row has this length."""
 
+    def check_mix(self, weights: Mapping[str, float]) -> None:
+        """Raise a UserError if a phase may not give these weights."""
+        raise UserError("A phase changes the weights of data.mix, but there is no data.mix.")
+
+    def drawn_from(self) -> set[str]:
+        """The tasks that it draws rows from."""
+        return {self.task}
+
     def row_tokens(self, length: int) -> int:
         """The tokens in a row of this length."""
         return length

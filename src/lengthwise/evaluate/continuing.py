@@ -1,6 +1,11 @@
 """Continues a prompt with a saved model."""
 
+import os
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -8,10 +13,13 @@ from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from lengthwise import hardware
 from lengthwise.config.settings import Settings
+from lengthwise.data.text.characters import read_text
 from lengthwise.data.text.tokenizer import load_tokenizer
 from lengthwise.evaluate import subject
 from lengthwise.evaluate.options import Options
 from lengthwise.evaluate.reader import TextReader
+from lengthwise.files import PathLike
+from lengthwise.progress import note
 
 
 class Sampling(Settings):
@@ -22,26 +30,60 @@ class Sampling(Settings):
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, write: Callable[[str], object]) -> None:
+    """Leaves out the prompt's first `tokens`, and then so many `characters`."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        write: Callable[[str], object],
+        tokens: int,
+        characters: int,
+    ) -> None:
         super().__init__(tokenizer, skip_special_tokens=True)
-        self.write = write
+        self.write, self.tokens, self.characters = write, tokens, characters
+
+    def put(self, value: torch.Tensor) -> None:
+        super().put(value[..., self.tokens :])  # type: ignore[no-untyped-call]
+        self.tokens = 0
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.write(text)
+        self.write(text[self.characters :])
+        self.characters = max(0, self.characters - len(text))
+
+
+def read_context(file: PathLike, encoding: str | None) -> str:
+    """The text of a file, or for "-" of standard input, read as any text to train on is."""
+    if os.fspath(file) != "-":
+        return "".join(read_text(Path(file).expanduser(), encoding, "encoding", lines=False))
+    with tempfile.TemporaryDirectory() as folder:
+        with (copy := Path(folder, "standard input")).open("wb") as target:
+            shutil.copyfileobj(sys.stdin.buffer, target)
+        return read_context(copy, encoding)
 
 
 def continue_text(
     source: str,
+    context: str,
     prompt: str,
     sampling: Sampling,
     options: Options,
     stream: Callable[[str], object] | None,
 ) -> str:
+    """Returns `prompt` with the new text. `context` is read before it, and is not returned."""
     model, dtype = subject.open_model(source, options)
     tokenizer = load_tokenizer(source)
     reader = TextReader(model, tokenizer)
-    ids = reader.opening + reader.encode(prompt) or [reader.encoder.start]
+    ids = reader.opening + reader.encode_long(context + prompt) or [reader.encoder.start]
+    reader.check_length(len(ids) + sampling.max_new_tokens)
     tokens = torch.tensor([ids], device=model.device)
+    if context:
+        note(f"Reading {len(ids):,} tokens.")
+    # Some tokenizers drop a space that begins a text, so a few old tokens are decoded too.
+    shown = max(0, len(ids) - 4) if context else 0
+    hidden = len(reader.decode(ids[shown:])) if context else 0
+    streamer = None if stream is None else _Streamer(tokenizer, stream, shown, hidden)
+    if stream is not None and context:
+        stream(prompt)
     sampled = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
 
     with options.applied(model), hardware.autocast(model.device, dtype), torch.random.fork_rng():
@@ -49,9 +91,10 @@ def continue_text(
         tokens = model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
-            streamer=stream and _Streamer(tokenizer, stream),
+            streamer=streamer,
             max_new_tokens=sampling.max_new_tokens,
             do_sample=sampling.temperature > 0,
             **(sampled if sampling.temperature > 0 else {}),
         )
-    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    text = reader.decode(tokens[0, shown:].tolist())
+    return prompt + text[hidden:] if context else text

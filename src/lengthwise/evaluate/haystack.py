@@ -1,5 +1,6 @@
-"""Prompts of an exact length, with one fact hidden at a chosen depth."""
+"""Prompts of an exact length, with sentences hidden at chosen depths."""
 
+import hashlib
 import random
 import uuid
 from collections.abc import Iterator
@@ -11,15 +12,11 @@ from lengthwise.data.text.shards import Shards
 from lengthwise.errors import UserError
 from lengthwise.evaluate.evaluator import Request
 from lengthwise.evaluate.reader import TextReader
+from lengthwise.evaluate.wordings import USUAL, WORDINGS, Wording
 from lengthwise.progress import note
 from lengthwise.runs.results import Condition
 
 FILLER = " The tide comes in. The boats go out. The gulls fly home. So the day goes by."
-INTRODUCTION = "A secret {kind} is hidden in this text. Remember it, because you will be asked.\n\n"
-CLAIM = " The secret {kind} for {key} is"
-QUESTION = "\n\nWhat is the secret {kind} for {key}?"
-ADJECTIVES = ["amber", "brisk", "frozen", "gilded", "hollow", "mossy", "rusty", "velvet"]
-NOUNS = ["anchor", "badger", "comet", "falcon", "glacier", "lantern", "orchid", "walnut"]
 # How far a needle may move in order to follow a sentence: in tokens, and as a share of the text.
 REACH, REACH_SHARE = 64, 0.05
 
@@ -37,36 +34,71 @@ class Prompt:
 class Haystack:
     """The user's text, or else a few sentences over and over. A text that is too short repeats."""
 
-    def __init__(self, reader: TextReader, shards: Shards | None = None) -> None:
-        self.reader, self.shards = reader, shards
+    def __init__(
+        self, reader: TextReader, shards: Shards | None = None, wording: Wording = WORDINGS[USUAL]
+    ) -> None:
+        self.reader, self.shards, self.wording = reader, shards, wording
         self.tokens = np.array(reader.encode(FILLER)) if shards is None else shards.tokens
 
     def prompt(self, kind: str, length: int, depth: float, index: int) -> Prompt:
         """`kind` is "number" or "UUID". Example `index` has one needle at all lengths."""
         draw, encode = random.Random(f"{kind} {depth:g} {index}"), self.reader.encode
-        words = {"kind": kind, "key": f"{draw.choice(ADJECTIVES)}-{draw.choice(NOUNS)}"}
-        number, code = draw.randrange(10**6, 10**7), uuid.UUID(int=draw.getrandbits(128), version=4)
-        value = str(code if kind == "UUID" else number)
-        head = self.reader.opening + encode(INTRODUCTION.format(**words))
-        claim, answer, stop = encode(CLAIM.format(**words)), encode(f" {value}"), encode(".")
-        needle, tail = claim + answer + stop, encode(QUESTION.format(**words)) + claim
-
-        room = length - len(head) - len(needle) - len(tail)
-        if room < 1:
-            raise UserError(
-                f"A length of {length} is too short for a needle task: the needle and the question "
-                f"alone take {length - room} tokens."
-            )
-        hay = self._take(draw.random(), room)
-        at = self._break_near(hay, round(depth * room))
-        first, value_first = len(head) + at, len(head) + at + len(claim)
+        key, value = self.draw_key(draw), draw_value(draw, kind)
+        words, wording = {"kind": kind, "key": key}, self.wording
+        claim, answer = encode(wording.claim.format(**words)), encode(f" {value}")
+        needle, head = claim + answer + encode("."), self.opening(kind, key)
+        tail = self.ending(kind, key)
+        tokens, (first,) = self.hide(head, [(depth, needle)], tail, length, draw.random())
         return Prompt(
-            head + hay[:at] + needle + hay[at:] + tail,
+            tokens,
             value,
             text=range(len(head), length - len(tail)),
             needle=range(first, first + len(needle)),
-            answer=range(value_first, value_first + len(answer)),
+            answer=range(first + len(claim), first + len(claim) + len(answer)),
         )
+
+    def draw_key(self, draw: random.Random) -> str:
+        wording = self.wording
+        return wording.joint.join(map(draw.choice, (wording.first_words, wording.second_words)))
+
+    def opening(self, kind: str, key: str) -> list[int]:
+        return self.reader.opening + self.reader.encode(
+            self.wording.introduction.format(kind=kind, key=key)
+        )
+
+    def ending(self, kind: str, key: str) -> list[int]:
+        """The question, and the words that the answer is to follow."""
+        parts = self.wording.question, self.wording.lead_in or self.wording.claim
+        return [
+            token for part in parts for token in self.reader.encode(part.format(kind=kind, key=key))
+        ]
+
+    def hide(
+        self,
+        head: list[int],
+        needles: list[tuple[float, list[int]]],
+        tail: list[int],
+        length: int,
+        start: float,
+    ) -> tuple[list[int], list[int]]:
+        """A prompt with each needle near its depth, and where each begins. Depths must not fall.
+
+        The hay is taken from `start`, a share of the text, on.
+        """
+        room = length - len(head) - sum(len(needle) for _, needle in needles) - len(tail)
+        if room < 1:
+            raise UserError(
+                f"A length of {length} is too short for a needle task: what is hidden and the "
+                f"question alone take {length - room} tokens."
+            )
+        hay, tokens, firsts, used = self._take(start, room), list(head), [], 0
+        for depth, needle in needles:
+            at = max(used, self._break_near(hay, round(depth * room)))
+            tokens += hay[used:at]
+            firsts.append(len(tokens))
+            tokens += needle
+            used = at
+        return tokens + hay[used:] + tail, firsts
 
     def _take(self, share: float, count: int) -> list[int]:
         """Tokens from this far into the text on, without the marks between its documents."""
@@ -95,13 +127,28 @@ class Haystack:
 
 
 def haystacks(
-    request: Request, task: str, longest: int, *, filler: bool
+    request: Request, task: str, longest: int, *, filler: bool, worded: bool = True
 ) -> Iterator[tuple[Condition, Haystack]]:
-    """One for each of the request's corpora, or else the one of filler."""
+    """One for each of the request's corpora, or else the one of filler.
+
+    `worded` is false for a task that has sentences of its own.
+    """
+    wording, condition = request.options.wording, Condition()
+    if wording != USUAL and worded:
+        own = isinstance(wording, Wording)
+        condition["wording"] = (
+            f"own-{hashlib.sha256(repr(wording).encode()).hexdigest()[:8]}" if own else str(wording)
+        )
+    chosen = wording if isinstance(wording, Wording) else WORDINGS[wording]
     if filler:
-        yield {}, Haystack(request.reader)
+        yield condition, Haystack(request.reader, None, chosen)
         return
     for name, text in request.texts(task).items():
         if len(text.tokens) < longest:
             note(f"{name} has only {len(text.tokens):,} tokens, so longer haystacks repeat it.")
-        yield {"corpus": name}, Haystack(request.reader, text)
+        yield {"corpus": name, **condition}, Haystack(request.reader, text, chosen)
+
+
+def draw_value(draw: random.Random, kind: str) -> str:
+    number, code = draw.randrange(10**6, 10**7), uuid.UUID(int=draw.getrandbits(128), version=4)
+    return str(code if kind == "UUID" else number)

@@ -1,10 +1,13 @@
-"""Single needle in a haystack (S-NIAH), after RULER (arXiv:2404.06654)."""
+"""Needles in a haystack, after RULER (arXiv:2404.06654)."""
 
+import random
 from functools import partial
 from itertools import product
 
+from lengthwise.evaluate import needle_sets
 from lengthwise.evaluate.evaluator import Evaluator, Request, Work
-from lengthwise.evaluate.haystack import Haystack, Prompt, haystacks
+from lengthwise.evaluate.haystack import Haystack, haystacks
+from lengthwise.evaluate.needle_sets import Question
 from lengthwise.progress import track
 from lengthwise.runs import intervals
 from lengthwise.runs.legend import Metric
@@ -13,41 +16,62 @@ from lengthwise.runs.results import Condition, Score
 # By lm-eval's name: the kind of value. The first, the pass-key, hides it in filler and not in text.
 TASKS = {"niah_single_1": "number", "niah_single_2": "number", "niah_single_3": "UUID"}
 PASS_KEY = "niah_single_1"
+VARIABLES = "ruler_vt"  # It too is hidden in filler.
+SETS = {
+    "niah_multikey_1": needle_sets.several_keys,
+    "niah_multivalue": needle_sets.several_values,
+    "niah_multiquery": needle_sets.several_queries,
+    VARIABLES: needle_sets.variable_tracking,
+}
 LENGTHS = [1024, 2048, 4096, 8192]
 EXAMPLES = 20  # at each length and depth
-SLACK = 8  # tokens that an answer may spend before the value
+SLACK = 8  # tokens that an answer may spend before each value
 
 
 class Needles(Evaluator):
-    suites = {"niah": list(TASKS)}
+    suites = {"niah": list(TASKS), "ruler": [*TASKS, *SETS]}
     metrics = {
         "accuracy": Metric(
             label="Accuracy",
             better="higher",
             scale="share",
             detail="depth",
-            explanation="The share of answers that hold the hidden value.",
+            explanation="The share of the hidden values that the answers hold.",
         )
     }
 
     def tasks(self, request: Request) -> list[str]:
-        return [] if request.tokenizer is None else list(TASKS)
+        return [] if request.tokenizer is None else [*TASKS, *SETS]
 
     def plan(self, task: str, request: Request) -> list[Work]:
         lengths, work = request.lengths or LENGTHS, []
         arguments = task, lengths, request.options.depths, request.limit
-        for condition, haystack in haystacks(request, task, max(lengths), filler=task == PASS_KEY):
+        for condition, haystack in haystacks(
+            request,
+            task,
+            max(lengths),
+            filler=task in (PASS_KEY, VARIABLES),
+            worded=task != VARIABLES,
+        ):
             check(haystack, *arguments)
             work.append(Work(condition, partial(score, haystack, *arguments)))
         return work
+
+
+def question(haystack: Haystack, task: str, length: int, depth: float, index: int) -> Question:
+    """Example `index` hides the same needles at every length."""
+    if task in SETS:
+        return SETS[task](haystack, length, depth, random.Random(f"{task} {depth:g} {index}"))
+    prompt = haystack.prompt(TASKS[task], length, depth, index)
+    return Question(prompt.tokens, [prompt.value])
 
 
 def check(
     haystack: Haystack, task: str, lengths: list[int], depths: list[float], limit: int | None
 ) -> None:
     for depth, index in product(depths, range(limit or EXAMPLES)):
-        prompt = haystack.prompt(TASKS[task], min(lengths), depth, index)
-        haystack.reader.check_length(max(lengths) + len(prompt.answer) + SLACK)
+        asked = question(haystack, task, min(lengths), depth, index)
+        haystack.reader.check_length(max(lengths) + _room(haystack, asked))
 
 
 def score(
@@ -56,33 +80,38 @@ def score(
     """The accuracy at each length and depth, and at each length over all depths."""
     count, scores = limit or EXAMPLES, []
 
-    def add(length: int, hits: int, trials: int, condition: Condition) -> None:
-        figures = intervals.proportion(hits, trials)._asdict()
+    def add(length: int, points: list[float], condition: Condition) -> None:
+        figures = intervals.mean_share(points)._asdict()
         scores.append(
             Score(
                 task=task,
                 metric="accuracy",
                 length=length,
                 condition=condition,
-                n=trials,
+                n=len(points),
                 **figures,
             )
         )
 
     with track(task, sum(lengths) * len(depths) * count) as advance:
         for length in lengths:
-            hits = dict.fromkeys(depths, 0)
+            points: dict[float, list[float]] = {depth: [] for depth in depths}
             for depth, index in product(depths, range(count)):
-                hits[depth] += _recalls(
-                    haystack, haystack.prompt(TASKS[task], length, depth, index)
+                points[depth].append(
+                    _recalled(haystack, question(haystack, task, length, depth, index))
                 )
                 advance(length, f"length {length:,}")
-            add(length, sum(hits.values()), count * len(depths), {})
+            add(length, [point for own in points.values() for point in own], {})
             for depth in depths:
-                add(length, hits[depth], count, {"depth": depth})
+                add(length, points[depth], {"depth": depth})
     return scores
 
 
-def _recalls(haystack: Haystack, prompt: Prompt) -> bool:
-    answer = haystack.reader.answer(prompt.tokens, len(prompt.answer) + SLACK, [prompt.value])
-    return prompt.value in answer.lower()
+def _room(haystack: Haystack, asked: Question) -> int:
+    return sum(len(haystack.reader.encode(f" {answer}")) + SLACK for answer in asked.answers)
+
+
+def _recalled(haystack: Haystack, asked: Question) -> float:
+    stops = asked.answers if len(asked.answers) == 1 else []
+    reply = haystack.reader.answer(asked.tokens, _room(haystack, asked), stops).lower()
+    return sum(answer.lower() in reply for answer in asked.answers) / len(asked.answers)

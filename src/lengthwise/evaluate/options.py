@@ -7,9 +7,10 @@ from typing import Annotated
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from lengthwise.config.settings import Settings
+from lengthwise.config.settings import Length, Settings
 from lengthwise.data.text.corpus import ReadingSettings
-from lengthwise.errors import UserError
+from lengthwise.errors import UserError, suggest
+from lengthwise.evaluate.wordings import USUAL, WORDINGS, Wording
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.nn import CCQ, Attention
@@ -25,6 +26,7 @@ class Changes(Settings):
     strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
     attention: bool | None = None
     temperature: PositiveFloat | None = None  # divides the attention scores
+    window: Length | None = None  # the most tokens that any attention block sees
 
     @property
     def condition(self) -> Condition:
@@ -40,8 +42,10 @@ class Changes(Settings):
             yield
             return
         ccq, attention = model.config.ccq_enabled, model.config.attention_enabled
-        layers = {m: m.temperature for m in model.modules() if isinstance(m, Attention)}
-        if not layers and (self.temperature is not None or self.attention is not None):
+        layers = {m: (m.temperature, m.reach) for m in model.modules() if isinstance(m, Attention)}
+        if not layers and (
+            self.temperature or self.window or (self.attention is not None and not _attends(model))
+        ):
             raise UserError("This model has no attention layer to change.")
         if self.ccq is False and self.strength is not None:
             raise UserError("strength has no effect while ccq is off. Set only one of them.")
@@ -49,8 +53,8 @@ class Changes(Settings):
             model.set_ccq(self.ccq)
         if self.attention is not None:
             model.set_attention(self.attention)
-        for layer, temperature in layers.items():
-            layer.temperature = self.temperature or temperature
+        for layer, (temperature, reach) in layers.items():
+            layer.temperature, layer.reach = self.temperature or temperature, self.window or reach
         try:
             with nullcontext() if self.strength is None else _fixed(model, self.strength):
                 yield
@@ -58,8 +62,12 @@ class Changes(Settings):
             if self.ccq is not None:
                 model.set_ccq(ccq)
             model.set_attention(attention)
-            for layer, temperature in layers.items():
-                layer.temperature = temperature
+            for layer, (temperature, reach) in layers.items():
+                layer.temperature, layer.reach = temperature, reach
+
+
+def _attends(model: LengthwiseForCausalLM) -> bool:
+    return bool(model.config.copy_head) or any(block.attn.is_attention for block in model.blocks())
 
 
 @contextmanager
@@ -79,7 +87,7 @@ def _fixed(model: LengthwiseForCausalLM, strength: float) -> Iterator[None]:
             mixer.ccq = ccq
 
 
-class Options(Changes):
+class Options(Changes, ReadingSettings):
     """The `changes` that `generate` takes."""
 
     device: str = "auto"
@@ -87,13 +95,22 @@ class Options(Changes):
     backend: BackendName | None = None
 
 
-class EvalOptions(Options, ReadingSettings):
+class EvalOptions(Options):
     """The `changes` that `evaluate` takes."""
 
     max_length: PositiveInt | None = None  # caps a prompt of lm-eval's with its answer
     depths: list[Annotated[float, Field(ge=0, le=1)]] = Field(
         default=[0.0, 0.25, 0.5, 0.75, 1.0], min_length=1
     )
+
+    wording: str | Wording = USUAL  # of the needles
+
+    @field_validator("wording")
+    @classmethod
+    def _is_a_wording(cls, wording: str | Wording) -> str | Wording:
+        if isinstance(wording, str) and wording not in WORDINGS:
+            raise ValueError(f"there is no wording {wording!r}. {suggest(wording, WORDINGS)}")
+        return wording
 
     @field_validator("depths")
     @classmethod

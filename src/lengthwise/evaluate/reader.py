@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lengthwise.data.text.documents import LONGEST_PIECE, cut
 from lengthwise.data.text.tokenizer import Encoder
 from lengthwise.errors import UserError
-from lengthwise.evaluate.streaming import PIECE, TOKENS_PER_CALL, feed, rows_per_call
+from lengthwise.evaluate.streaming import PIECE, TOKENS_PER_CALL, rows_per_call
 from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.models.loss import rows_per_block
 from lengthwise.ops.precision import widen
 from lengthwise.tokens import IGNORE
+
+CACHED_TOKENS = 2**15  # in all the rows of a call, where the cache grows with each
 
 
 class Reader:
@@ -40,6 +43,8 @@ class Reader:
         return stated if fits else None
 
     def check_length(self, tokens: int) -> None:
+        if self.ours:
+            self.model.model.check_room(1, tokens)
         if self.longest is not None and tokens > self.longest:
             raise UserError(
                 f"This model has {self.longest:,} positions, and would have to read {tokens:,} "
@@ -47,7 +52,11 @@ class Reader:
             )
 
     def rows_per_call(self, length: int) -> int:
-        return rows_per_call(length) if self.ours else max(1, TOKENS_PER_CALL // length)
+        if not self.ours:
+            return max(1, TOKENS_PER_CALL // length)
+        if self.model.model.bytes_per_token() == 0:
+            return rows_per_call(length)
+        return max(1, min(rows_per_call(length), CACHED_TOKENS // length))
 
     @torch.inference_mode()
     def score(
@@ -83,7 +92,7 @@ class Reader:
         tokens, options = torch.tensor([prompt], device=self.model.device), {}
         if self.ours and len(prompt) > 1:
             options[CACHE_NAME] = cache = LengthwiseCache()
-            feed(self.model, tokens[:, :-1], cache)
+            self.model.read(tokens[:, :-1], cache)
 
         def stop(so_far: Tensor, scores: object, **_: object) -> Tensor:
             return so_far.new_tensor([finished(so_far[0, len(prompt) :].tolist())]).bool()
@@ -101,11 +110,13 @@ class Reader:
         )
         return list(output[0, len(prompt) :].tolist())
 
-    @cached_property
+    @property
     def _head_is_last(self) -> bool:
-        """Whether the logits can be made a block at a time. Some models cap or scale them."""
-        if self.ours:
-            return True
+        """Whether the logits can be made a block at a time. Some models cap, scale or mix them."""
+        return not self.model.model.copies if self.ours else self._foreign_head_is_last
+
+    @cached_property
+    def _foreign_head_is_last(self) -> bool:
         head, base = self.model.get_output_embeddings(), self.model.base_model
         if head is None or base is self.model:
             return False
@@ -124,7 +135,10 @@ class Reader:
         cache = LengthwiseCache()
         for first in range(0, inputs.shape[1], PIECE):
             columns = slice(first, first + PIECE)
-            yield columns, self.model.model(inputs[:, columns], cache=cache).last_hidden_state
+            if self._head_is_last:
+                yield columns, self.model.model(inputs[:, columns], cache=cache).last_hidden_state
+            else:
+                yield columns, self.model(inputs[:, columns], cache=cache).logits
 
 
 class TextReader(Reader):
@@ -139,6 +153,10 @@ class TextReader(Reader):
 
     def encode(self, text: str) -> list[int]:
         return self.encoder.encode([text])[0]
+
+    def encode_long(self, text: str) -> list[int]:
+        """A piece at a time: a tokenizer holds hundreds of bytes for each token of one text."""
+        return [token for piece in cut([text], LONGEST_PIECE) for token in self.encode(piece.text)]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))

@@ -14,6 +14,8 @@ def rows_per_call(length: int) -> int:
 
 def feed(model: LengthwiseForCausalLM, tokens: Tensor, cache: LengthwiseCache) -> Tensor:
     """Advance the cache over [B, T] tokens. Returns the logits after the last, [B, vocabulary]."""
-    for piece in tokens.split(PIECE, 1):
-        logits: Tensor = model(piece.to(model.device), cache=cache, logits_to_keep=1).logits
+    tokens = tokens.to(model.device)
+    if tokens.shape[1] > 1:
+        model.read(tokens[:, :-1], cache)
+    logits: Tensor = model(tokens[:, -1:], cache=cache).logits
     return logits[:, -1]

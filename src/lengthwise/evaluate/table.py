@@ -1,6 +1,7 @@
 """The table of evaluators."""
 
 from lengthwise.evaluate.answers import Answers
+from lengthwise.evaluate.babilong import Babilong
 from lengthwise.evaluate.evaluator import Evaluator
 from lengthwise.evaluate.lm_eval.suites import LmEval
 from lengthwise.evaluate.needles import Needles
@@ -17,6 +18,7 @@ EVALUATORS: Table[Evaluator] = Table(
         "targets": Targets,
         "answers": Answers,
         "needles": Needles,
+        "babilong": Babilong,
         "geometry": Geometry,
         "read-outs": ReadOuts,
         "lm-eval": LmEval,

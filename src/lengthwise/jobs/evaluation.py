@@ -39,7 +39,8 @@ def evaluate(
         tasks: Those of docs/evaluation.md. Defaults to the kind that the model was trained on.
         data: Text to score or to hide needles in: paths, ``NAME=PATH``, or a mapping of names to
             paths. The name of a LongBench task stands for its documents.
-        benchmarks: A folder of ``<lm-eval task>/<split>.jsonl``, used instead of the Hub.
+        benchmarks: A folder of ``<lm-eval task>/<split>.jsonl``, used instead of the Hub, or of
+            bAbI's files.
         lengths: Each task has its default.
         limit: Examples of each task, at each length and depth. For perplexity, longest windows.
         changes: Test-time changes, such as ``{"ccq": False}``.

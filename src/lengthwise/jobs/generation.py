@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from lengthwise.config.settings import validate
-from lengthwise.evaluate.continuing import Sampling, continue_text
+from lengthwise.evaluate.continuing import Sampling, continue_text, read_context
 from lengthwise.evaluate.options import Options
 from lengthwise.extensions import import_files
 from lengthwise.files import PathLike, path_list
@@ -18,6 +18,7 @@ def generate(
     model: PathLike,
     prompt: str = "",
     *,
+    prompt_file: PathLike | None = None,
     max_new_tokens: int = 200,
     temperature: float = 0.8,
     top_p: float = 0.95,
@@ -29,6 +30,7 @@ def generate(
     """Continue a prompt, and return it with the new text.
 
     Args:
+        prompt_file: Text to read before `prompt`, or "-" for standard input. It is not returned.
         temperature: 0 always takes the likeliest token.
         changes: Test-time changes, as for `evaluate`.
         stream: Called with the prompt, and then with each word as it is made.
@@ -40,4 +42,5 @@ def generate(
         validate(Options, changes or {}),
     )
     import_files(path_list(imports))
-    return continue_text(locate(os.fspath(model)), prompt, sampling, options, stream)
+    context = "" if prompt_file is None else read_context(prompt_file, options.encoding)
+    return continue_text(locate(os.fspath(model)), context, prompt, sampling, options, stream)

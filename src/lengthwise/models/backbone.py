@@ -1,119 +1,34 @@
 """Embeddings and layers: everything of the model but its output head."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from typing import Any, Literal
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from lengthwise import hardware
 from lengthwise.errors import UserError
 from lengthwise.models import inputs
-from lengthwise.models.blocks import Block, build_stack, is_loaded
+from lengthwise.models.base import LengthwisePreTrainedModel
+from lengthwise.models.blocks import build_stack
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
-from lengthwise.models.layers import blocks
-from lengthwise.models.mixers import keywords
 from lengthwise.nn import CCQ
 from lengthwise.nn.basics import Embedding, RMSNorm
-from lengthwise.nn.ccq import CCQOptions
-from lengthwise.nn.linear_mixer import LinearMixer
-from lengthwise.ops.backends.dispatch import BackendName, HasBackend, check_name
+from lengthwise.nn.copying import CopyHead
+from lengthwise.nn.mixer import Call
+from lengthwise.ops import checks
+from lengthwise.ops.packing import count_sequences
+
+PROMPT_PIECE = 1024  # tokens of each row that `read` takes at a time
 
 
-class LengthwisePreTrainedModel(PreTrainedModel):
-    config_class = LengthwiseConfig
-    config: LengthwiseConfig
-    base_model_prefix = "model"
-    supports_gradient_checkpointing = True
-    _no_split_modules = ["Block", "Parallel"]
-    _supports_sdpa = True
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        """Each module's own initialisation, for the parameters that no checkpoint has filled."""
-        own = list(module.parameters(recurse=False))
-        loaded = [p for p in own if is_loaded(p)]
-        if len(loaded) < len(own) and not getattr(module, "keeps_its_start", False):
-            values = [p.clone() for p in loaded]
-            module.reset_parameters()  # type: ignore[operator]
-            for parameter, value in zip(loaded, values, strict=True):
-                parameter.copy_(value)
-
-    def initialize_weights(self) -> None:
-        super().initialize_weights()  # type: ignore[no-untyped-call]
-        for block in self.blocks():
-            block.finish_start()
-
-    def blocks(self) -> list[Block]:
-        """Every block, in the order of the config's layers."""
-        return [module for module in self.modules() if isinstance(module, Block)]
-
-    def set_ccq(self, enabled: bool) -> None:
-        """Switch CCQ's correction on or off in every layer. A saved model remembers it."""
-        layers = [module for module in self.modules() if isinstance(module, CCQ)]
-        if not layers:
-            raise UserError("This model has no CCQ to switch. `add_ccq` adds it.")
-        self.config.ccq_enabled = enabled
-        for layer in layers:
-            layer.enabled = enabled
-
-    def add_ccq(
-        self,
-        *,
-        centered: bool = True,
-        strength: Literal["learned"] | float = "learned",
-        initial_strength: float = 0.01,
-    ) -> None:
-        """Give CCQ to each linear-attention layer that lacks it, keeping all trained weights.
-
-        Gated DeltaNet then differs only by the correction. GLA and Mamba2 also begin to normalise
-        their queries, so they need fine-tuning.
-        """
-        options = CCQOptions(
-            centered=centered, strength=strength, initial_strength=initial_strength
-        )
-        layers = deepcopy(self.config.layers)
-        mixers = (block.attn for block in self.blocks())
-        bare = [
-            (entry, mixer)
-            for entry, mixer in zip(blocks(layers), mixers, strict=True)
-            if isinstance(mixer, LinearMixer) and mixer.ccq is None
-        ]
-        if not bare:
-            raise UserError("This model has no linear-attention layer without CCQ.")
-        for _, mixer in bare:
-            if "ccq" not in keywords(type(mixer)):
-                raise UserError(
-                    f"{type(mixer).__name__} needs the keyword ccq in order to take CCQ."
-                )
-        for entry, mixer in bare:
-            ccq = CCQ(mixer.num_heads, mixer.key_size, **options)
-            ccq.backend, entry["ccq"] = mixer.backend, dict(options)
-            mixer.ccq = ccq.to(next(mixer.parameters())).train(self.training)
-        self.config.layers = layers
-        self.set_ccq(True)
-
-    def set_attention(self, enabled: bool) -> None:
-        """Skip every attention block, with its MLP and norms, or bring them all back.
-
-        A skipped block costs nothing and gets no gradient. A saved model remembers the switch.
-        """
-        layers = [block for block in self.blocks() if block.attn.is_attention]
-        if not layers and not enabled:
-            raise UserError("This model has no attention layer to switch off.")
-        self.config.attention_enabled = enabled
-        for layer in layers:
-            layer.absent = not enabled
-
-    def set_backend(self, backend: BackendName | None) -> None:
-        """Run every op on this backend; None picks the fastest. It is not saved."""
-        check_name(backend)
-        for module in self.modules():
-            if isinstance(module, HasBackend):
-                module.backend = backend
+@dataclass
+class BackboneOutput(BaseModelOutputWithPast):
+    lookups: Any = None  # what the copy head may copy, if the model has one
 
 
 class LengthwiseModel(LengthwisePreTrainedModel):
@@ -128,6 +43,9 @@ class LengthwiseModel(LengthwisePreTrainedModel):
         self.embeddings.init_std = config.embedding_std
         self.layers = build_stack(config.layers, config)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.copy_head = None
+        if config.copy_head is not None:
+            self.copy_head = CopyHead(config.hidden_size, **config.copy_head)
         self.gradient_checkpointing = False
         for module in self.modules():
             if isinstance(module, CCQ):
@@ -160,27 +78,128 @@ class LengthwiseModel(LengthwisePreTrainedModel):
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
 
-        before = cache.states if cache is not None and cache.states else [None] * len(self.layers)
-        if len(before) != len(self.layers):
-            raise ValueError("cache belongs to a model with a different number of layers")
-        if cache is not None and cache.states and cache.attention != self.config.attention_enabled:
-            raise ValueError("Attention was switched after this cache was filled: start afresh")
-        after, hidden = [], []
-        for layer, state in zip(self.layers, before, strict=True):
-            if output_hidden_states:
-                hidden.append(x)
-            if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-                x, state = self._gradient_checkpointing_func(layer, x, state, mask, cu_seqlens)
-            else:
-                x, state = layer(x, state, mask, cu_seqlens)
-            if cache is not None:
-                after.append(state)
-        if cache is not None:
-            cache.states, cache.length = after, cache.length + x.shape[1]
-            cache.attention = self.config.attention_enabled
+        if self.copies and input_ids is None:
+            raise ValueError("A model with a copy head needs input_ids, and not inputs_embeds")
 
-        x = self.norm(x)
+        after, hidden, lookups = [], [], None
+        before = self._states(cache, x, cu_seqlens)
+        with nullcontext() if cache is None else cache.advancing():
+            for layer, state in zip(self.layers, before, strict=True):
+                early = x
+                if output_hidden_states:
+                    hidden.append(x)
+                if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+                    x, state = self._checkpointed(layer, x, state, mask, cu_seqlens)
+                else:
+                    x, state = layer(x, state, mask, cu_seqlens)
+                if cache is not None:
+                    after.append(state)
+            x = self.norm(x)
+            if self.copies:
+                lookups = self._look_up(early, x, input_ids, cache, mask, cu_seqlens)
+            if cache is not None:
+                self._advance(cache, after, x.shape[1])
+
         carried: dict[str, Any] = {inputs.CACHE_NAME: cache}
         hidden_states: Any = (*hidden, x) if output_hidden_states else None
-        output = BaseModelOutputWithPast(x, hidden_states=hidden_states, **carried)
+        output = BackboneOutput(x, hidden_states=hidden_states, lookups=lookups, **carried)
         return output.to_tuple() if return_dict is False else output
+
+    @property
+    def copies(self) -> bool:
+        return self.copy_head is not None and self.config.attention_enabled
+
+    @torch.no_grad()
+    def read(
+        self, input_ids: Tensor, cache: LengthwiseCache, attention_mask: Tensor | None = None
+    ) -> None:
+        """See `LengthwiseForCausalLM.read`."""
+        self.check_room(len(input_ids), cache.length + input_ids.shape[1])
+        whole_mask = inputs.token_mask(attention_mask, input_ids, cache.length)
+        layers: list[Any] = list(self.layers)
+        for start in range(0, input_ids.shape[1], PROMPT_PIECE):
+            ids = input_ids[:, start : start + PROMPT_PIECE]
+            mask = None if whole_mask is None else whole_mask[:, start : start + PROMPT_PIECE]
+            x, after = self.embeddings(ids), []
+            before = self._states(cache, x, None)
+            with cache.advancing():
+                for layer, state in zip(layers[:-1], before, strict=False):
+                    x, state = layer(x, state, mask, None)
+                    after.append(state)
+                after.append(layers[-1].absorb(x, before[-1], mask))
+                if self.copies:
+                    self._look_up(x, None, ids, cache, mask, None)
+                self._advance(cache, after, ids.shape[1])
+
+    def bytes_per_token(self) -> int:
+        """By how much the cache of one sequence grows."""
+        parts: list[Any] = [block.attn for block in self.blocks() if not block.absent]
+        parts += [self.copy_head] if self.copies else []
+        halved = torch.is_autocast_enabled(self.device.type)
+        values: int = sum(part.values_per_token() for part in parts)
+        return values * (2 if halved else self.dtype.itemsize)
+
+    def check_room(self, rows: int, length: int) -> None:
+        """Refuse a length whose cache alone would not fit in the device's memory."""
+        each, room = self.bytes_per_token(), hardware.memory(self.device)
+        if rows * length * each > room:
+            raise UserError(
+                f"The cache of {rows * length:,} tokens would take "
+                f"{rows * length * each / 1e9:,.1f} GB, "
+                f"and {self.device} has {room / 1e9:,.1f}. At most {room // each:,} tokens fit, "
+                "less the model."
+            )
+
+    def _states(
+        self, cache: LengthwiseCache | None, x: Tensor, cu_seqlens: Tensor | None
+    ) -> list[Any]:
+        """Each layer's state. What would be refused is refused here, while the cache is whole."""
+        if cache is None or not cache.states:
+            return [None] * len(self.layers)
+        if len(cache.states) != len(self.layers):
+            raise ValueError("cache belongs to a model with a different number of layers")
+        if cache.attention != self.config.attention_enabled:
+            raise ValueError("Attention was switched after this cache was filled: start afresh")
+        if x.shape[1] == 0:
+            raise ValueError("x must hold at least one token")
+        if cache.batch_size not in (0, sequences := checks.sequences(cu_seqlens, x)):
+            raise ValueError(f"state holds {cache.batch_size} sequences, but x has {sequences}")
+        return cache.states
+
+    def _checkpointed(
+        self,
+        layer: nn.Module,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        checkpoint = self._gradient_checkpointing_func
+        if state is not None and getattr(checkpoint, "keywords", {}).get("use_reentrant"):
+            raise ValueError(
+                "Reentrant checkpointing would lose the gradients that pass through a cache: "
+                "enable checkpointing with use_reentrant=False"
+            )
+        return checkpoint(layer, x, state, mask, cu_seqlens)
+
+    def _look_up(
+        self,
+        early: Tensor,
+        hidden: Tensor | None,
+        ids: Tensor | None,
+        cache: LengthwiseCache | None,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        assert self.copy_head is not None
+        call = Call(mask, cu_seqlens, count_sequences(early, cu_seqlens), inplace=cache is not None)
+        lookups, state = self.copy_head(
+            early, hidden, ids, None if cache is None else cache.copying, call
+        )
+        if cache is not None:
+            cache.copying = state
+        return lookups
+
+    def _advance(self, cache: LengthwiseCache, states: list[Any], tokens: int) -> None:
+        cache.states, cache.length = states, cache.length + tokens
+        cache.attention = self.config.attention_enabled

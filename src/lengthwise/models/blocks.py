@@ -65,6 +65,10 @@ class Block(nn.Module):
         x = x + y if self.residual else y.to(x.dtype)
         return x if self.mlp is None else x + self.mlp(self.mlp_norm(x)), state
 
+    def absorb(self, x: Tensor, state: Any, mask: Tensor | None) -> Any:
+        """The state after x, whose outputs nobody needs."""
+        return None if self.absent else self.attn.absorb(self.attn_norm(x), state, mask)
+
 
 def is_loaded(x: Tensor) -> bool:
     """Whether transformers has filled this tensor from a checkpoint."""
@@ -105,6 +109,18 @@ class Parallel(nn.Module):
                 outputs.append(y)
             states.append(own)
         return sum(outputs[1:], outputs[0]) if outputs else x, states
+
+    def absorb(self, x: Tensor, state: Any, mask: Tensor | None) -> Any:
+        states = []
+        for s, stack in enumerate(self.stacks):
+            layers: list[Any] = list(stack.children())
+            y, own = x, []
+            before = [None] * len(layers) if state is None else state[s]
+            for layer, start in zip(layers[:-1], before, strict=False):
+                y, after = layer(y, start, mask, None)
+                own.append(after)
+            states.append([*own, layers[-1].absorb(y, before[-1], mask)])
+        return states
 
 
 def _absent(part: nn.Module) -> bool:

@@ -1,7 +1,8 @@
 """What a model carries from one call to the next."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -18,8 +19,22 @@ class LengthwiseCache:
 
     def __init__(self) -> None:
         self.states: list[Any] = []
+        self.copying: Any = None  # the copy head's state
         self.length = 0
         self.attention = True  # whether the model had its attention on
+        self._spoilt = False
+
+    @contextmanager
+    def advancing(self) -> Iterator[None]:
+        """Layers overwrite their states in turn, so a call that stops midway spoils the cache."""
+        if self._spoilt:
+            raise ValueError(
+                "A call was interrupted while it advanced this cache, which cannot be used again: "
+                "reset it, or go on from an earlier copy"
+            )
+        self._spoilt = bool(self.states) and not torch.is_grad_enabled()
+        yield
+        self._spoilt = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The number of positions seen, pads included."""
@@ -27,7 +42,7 @@ class LengthwiseCache:
 
     @property
     def batch_size(self) -> int:
-        return next((x.shape[0] for x in self._tensors()), 0)
+        return next((len(x) for state in self.states for x in tensors_of(state)), 0)
 
     @property
     def nbytes(self) -> int:
@@ -36,9 +51,14 @@ class LengthwiseCache:
     def copy(self) -> "LengthwiseCache":
         """An independent cache, for reusing a long prefix. It is detached from autograd."""
         other = LengthwiseCache()
-        other.states, other.length = self._map(lambda x: x.detach().clone()), self.length
-        other.attention = self.attention
+        vars(other).update(vars(self))
+        other._apply(lambda x: x.detach().clone())
         return other
+
+    def detach(self) -> Self:
+        """Cut this cache off from autograd, so that a later loss goes back no further than here."""
+        self._apply(Tensor.detach)
+        return self
 
     __copy__ = copy
 
@@ -46,11 +66,12 @@ class LengthwiseCache:
         return self.copy()
 
     def reset(self) -> None:
-        self.states, self.length = [], 0
+        self.states, self.copying, self.length = [], None, 0
+        self._spoilt = False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Keep these rows, each as its own copy."""
-        self.states = self._map(lambda x: x.index_select(0, beam_idx.to(x.device)))
+        self._apply(lambda x: x.index_select(0, beam_idx.to(x.device)))
 
     batch_select_indices = reorder_cache
 
@@ -66,10 +87,10 @@ class LengthwiseCache:
         refuse_rollback()
 
     def _tensors(self) -> list[Tensor]:
-        return tensors_of(self.states)
+        return tensors_of([self.states, self.copying])
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> list[Any]:
-        return list(map_tensors(function, self.states))
+    def _apply(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.states, self.copying = map_tensors(function, [self.states, self.copying])
 
 
 def refuse_rollback() -> NoReturn:

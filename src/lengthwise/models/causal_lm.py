@@ -10,17 +10,19 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lengthwise.files import PathLike
 from lengthwise.models import inputs
-from lengthwise.models.backbone import LengthwiseModel, LengthwisePreTrainedModel
+from lengthwise.models.backbone import PROMPT_PIECE, LengthwiseModel
+from lengthwise.models.base import LengthwisePreTrainedModel
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.generation import RecurrentGenerationMixin
 from lengthwise.models.interop import fla
 from lengthwise.models.loss import next_token_targets, summed_loss
 from lengthwise.nn.basics import Linear
+from lengthwise.nn.copying import CopyHead
 from lengthwise.nn.shortcuts import is_plain
 from lengthwise.ops.precision import widen
 from lengthwise.tokens import IGNORE
-from lengthwise.torch_private import is_transformed
+from lengthwise.torch_private import has_hooks, is_traced, is_transformed
 
 # From this vocabulary size on, a training call with labels does not build its logits.
 LARGE_VOCABULARY = 16384
@@ -55,6 +57,17 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         model.tie_weights()
         model.eval()  # type: ignore[no-untyped-call]
         return model
+
+    def read(
+        self, input_ids: Tensor, cache: LengthwiseCache, attention_mask: Tensor | None = None
+    ) -> None:
+        """Advance a cache over a prompt, computing only what its continuation needs.
+
+        It takes a piece at a time, without gradients, and the last layer makes no output. So with
+        global attention in that layer alone, the time is linear in the prompt. `generate` reads
+        its prompt this way.
+        """
+        self.model.read(input_ids, cache, attention_mask)
 
     def forward(
         self,
@@ -96,6 +109,18 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         cache = inputs.given_cache(cache, past_key_values)
         past = 0 if cache is None else cache.length
         supervised = labels is not None or targets is not None
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        whole = supervised or output_hidden_states or cu_seqlens is not None
+        if cache is not None and input_ids is not None and inputs_embeds is None and not whole:
+            skipped = self._unneeded(input_ids, logits_to_keep)
+            mask = inputs.token_mask(attention_mask, input_ids, past) if skipped else None
+            if skipped and inputs.packed_offsets(position_ids, input_ids, mask) is None:
+                self.read(
+                    input_ids[:, :skipped], cache, None if mask is None else mask[:, :skipped]
+                )
+                input_ids, position_ids = input_ids[:, skipped:], None
+                attention_mask = None if mask is None else mask[:, skipped:]
         base = self.model(
             input_ids,
             attention_mask,
@@ -117,6 +142,8 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
                 slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             )
             logits = self.lm_head(hidden[:, kept])
+            if base.lookups is not None:
+                logits = self._copy_head.mixed(base.lookups, logits, kept)
 
         loss: Any = None
         if (wanted := labels if targets is None else targets) is not None:
@@ -128,26 +155,53 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
                 if cu_seqlens is None:
                     cu_seqlens = inputs.packed_offsets(position_ids, hidden, mask)
                 targets = next_token_targets(wanted, mask, cu_seqlens)
+            targets = targets.long()
             shares = (targets != IGNORE) * (1.0 if target_weights is None else target_weights)
             if num_items_in_batch is None:
                 num_items_in_batch = shares.sum().clamp(min=torch.finfo(shares.dtype).tiny)
             complete = isinstance(logits_to_keep, int) and logits_to_keep == 0
             loss = (
-                self._loss(hidden, logits if complete else None, targets, shares)
-                / num_items_in_batch
+                self._loss(base, logits if complete else None, targets, shares) / num_items_in_batch
             )
 
         carried = {inputs.CACHE_NAME: getattr(base, inputs.CACHE_NAME)}
         output = CausalLMOutputWithPast(loss, logits, hidden_states=base.hidden_states, **carried)
         return output.to_tuple() if return_dict is False else output
 
-    def _loss(
-        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, shares: Tensor
-    ) -> Tensor:
+    @property
+    def _copy_head(self) -> CopyHead:
+        assert isinstance(self.model.copy_head, CopyHead)
+        return self.model.copy_head
+
+    def _unneeded(self, input_ids: Tensor, logits_to_keep: int | Tensor) -> int:
+        """How many first tokens of a long prompt need no output. A hook must see them all."""
+        if torch.is_grad_enabled() or is_traced() or not isinstance(logits_to_keep, int):
+            return 0
+        skipped = input_ids.shape[1] - logits_to_keep
+        if logits_to_keep < 1 or skipped < PROMPT_PIECE:
+            return 0
+        return 0 if any(map(has_hooks, self.model.modules())) else skipped
+
+    def _loss(self, base: Any, logits: Tensor | None, targets: Tensor, shares: Tensor) -> Tensor:
+        hidden, lookups = base.last_hidden_state, base.lookups
         # A head with an adapter or a hook is more than its weight, so it has to be called.
-        if logits is None and is_plain(self.lm_head) and not is_transformed():
-            backend = self.model.norm.backend
-            return summed_loss(hidden, self.lm_head.weight, targets, shares, backend)
-        logits = self.lm_head(hidden) if logits is None else logits
+        if (
+            logits is None
+            and is_plain(self.lm_head)
+            and self.lm_head.bias is None
+            and not is_transformed()
+        ):
+            weight, backend = self.lm_head.weight, self.model.norm.backend
+            if lookups is None:
+                return summed_loss(hidden, weight, targets, shares, backend)
+            copied, log_total = self._copy_head.odds(lookups, targets)
+            return (
+                summed_loss(hidden, weight, targets, shares, backend, copied)
+                + (log_total * shares).sum()
+            )
+        if logits is None:
+            logits = self.lm_head(hidden)
+            if lookups is not None:
+                logits = self._copy_head.mixed(lookups, logits, slice(None))
         nats = F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), reduction="none")
         return (nats * shares.flatten()).sum()

@@ -4,9 +4,9 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 from transformers import PreTrainedConfig
 
 from lengthwise.config.settings import Settings, Size, validate
@@ -23,6 +23,20 @@ _FRAMEWORK_KEYS = {
 }
 
 
+class CopySettings(Settings):
+    """The keywords of `nn.copying.CopyHead`."""
+
+    num_heads: Size = 2
+    head_dim: Size = 32
+    suffix_match: Size = 4
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.suffix_match > self.head_dim:
+            raise ValueError("suffix_match must not exceed head_dim.")
+        return self
+
+
 class Architecture(Settings):
     """The shape of a model, apart from its vocabulary."""
 
@@ -33,6 +47,12 @@ class Architecture(Settings):
     init_std: PositiveFloat = INIT_STD
     embedding_std: PositiveFloat = INIT_STD
     tie_word_embeddings: bool = False
+    copy_head: CopySettings | None = None
+
+    @field_validator("copy_head", mode="before")
+    @classmethod
+    def _flag_stands_for_defaults(cls, given: object) -> object:
+        return ({} if given else None) if isinstance(given, bool) else given
 
 
 class _Fields(Architecture):
@@ -50,6 +70,8 @@ class LengthwiseConfig(PreTrainedConfig):
             ``{"parallel": [stack, stack]}`` for the sum of several stacks.
         intermediate_size: The MLPs' width. Defaults to ⅔ · 4 · hidden_size, rounded up to 256.
         init_std, embedding_std: The spread that projections and embeddings start with.
+        copy_head: True, or the options of `nn.copying.CopyHead`. It mixes tokens from earlier in
+            the sequence into the prediction, and counts as attention.
         ccq_enabled: False runs a CCQ model with the correction off.
         attention_enabled: False skips every attention block, as in delayed attention training.
         training_length: The longest sequence in training. It limits nothing; reports mark it.
@@ -69,6 +91,7 @@ class LengthwiseConfig(PreTrainedConfig):
         init_std: float = INIT_STD,
         embedding_std: float = INIT_STD,
         tie_word_embeddings: bool = False,
+        copy_head: bool | Mapping[str, int] | None = None,
         ccq_enabled: bool = True,
         attention_enabled: bool = True,
         training_length: int | None = None,
@@ -91,6 +114,7 @@ class LengthwiseConfig(PreTrainedConfig):
             "init_std": init_std,
             "embedding_std": embedding_std,
             "tie_word_embeddings": tie_word_embeddings,
+            "copy_head": copy_head,
             "ccq_enabled": ccq_enabled,
             "attention_enabled": attention_enabled,
             "training_length": training_length,
@@ -102,6 +126,7 @@ class LengthwiseConfig(PreTrainedConfig):
         default_width = 256 * -(-(8 * self.hidden_size // 3) // 256)
         self.intermediate_size = fields.intermediate_size or default_width
         self.norm_eps, self.tie_word_embeddings = fields.norm_eps, fields.tie_word_embeddings
+        self.copy_head = None if fields.copy_head is None else fields.copy_head.model_dump()
         self.init_std, self.embedding_std = fields.init_std, fields.embedding_std
         self.ccq_enabled, self.training_length = fields.ccq_enabled, fields.training_length
         self.attention_enabled, self.use_cache = fields.attention_enabled, use_cache

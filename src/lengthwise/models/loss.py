@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthwise.ops.backends.dispatch import BackendName
 from lengthwise.ops.layers import add_product, cross_entropy, linear
-from lengthwise.ops.precision import no_autocast, state_dtype
+from lengthwise.ops.precision import no_autocast, state_dtype, widen
 from lengthwise.tokens import IGNORE
 
 
@@ -42,17 +42,33 @@ def summed_loss(
     targets: Tensor,
     shares: Tensor,
     backend: BackendName | None = None,
+    copied: Tensor | None = None,
 ) -> Tensor:
-    """Σ shares · cross_entropy(hidden @ weightᵀ, targets), a block of rows at a time."""
+    """Σ shares · cross_entropy(hidden @ weightᵀ, targets), a block of rows at a time.
+
+    exp(`copied`) is added to each target's probability.
+    """
     hidden, targets, shares = hidden.flatten(0, -2), targets.flatten(), shares.flatten()
+    copied = None if copied is None else copied.flatten()
     if not torch.compiler.is_compiling() and not (scored := targets != IGNORE).all():
         hidden, targets, shares = hidden[scored], targets[scored], shares[scored]
+        copied = None if copied is None else copied[scored]
+    targets = targets.masked_fill(targets == IGNORE, 0)  # Their shares are zero.
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     track = torch.is_grad_enabled()
     with no_autocast(hidden):
-        loss: Tensor = _BlockedLoss.apply(hidden, weight, targets, shares, dtype, track, backend)  # type: ignore[no-untyped-call]
+        loss: Tensor = _BlockedLoss.apply(
+            hidden, weight, copied, shares, targets, dtype, track, backend
+        )  # type: ignore[no-untyped-call]
     return loss
+
+
+def _formula(
+    hidden: Tensor, weight: Tensor, copied: Tensor | None, shares: Tensor, targets: Tensor
+) -> Tensor:
+    nats = F.cross_entropy(F.linear(widen(hidden), widen(weight)), targets, reduction="none")
+    return (shares * (nats if copied is None else -torch.logaddexp(-nats, copied))).sum()
 
 
 class _BlockedLoss(torch.autograd.Function):
@@ -63,8 +79,9 @@ class _BlockedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        targets: Tensor,
+        copied: Tensor | None,
         shares: Tensor,
+        targets: Tensor,
         dtype: torch.dtype,
         track: bool,
         backend: BackendName | None,
@@ -72,25 +89,52 @@ class _BlockedLoss(torch.autograd.Function):
         wide = state_dtype(weight.dtype)
         d_hidden = torch.empty_like(hidden) if track and hidden.requires_grad else None
         d_weight = torch.zeros_like(weight, dtype=wide) if track and weight.requires_grad else None
+        d_copied = None if copied is None else torch.empty_like(copied)
+        d_shares = shares.new_empty(shares.shape, dtype=wide)
         total, matrix = weight.new_zeros((), dtype=wide), weight.to(dtype)
         rows = rows_per_block(len(weight), weight.device)
-        targets = targets.masked_fill(targets == IGNORE, 0)  # Their shares are zero.
         differentiate = d_hidden is not None or d_weight is not None
         for start in range(0, len(hidden), rows):
             block = slice(start, start + rows)
             x, share = hidden[block].to(dtype), shares[block]
             logits = linear(x, matrix, None, backend)
-            total += (
-                cross_entropy(logits, targets[block], share, differentiate, backend) * share
-            ).sum()
+            if copied is None or d_copied is None:
+                nats = cross_entropy(logits, targets[block], share, differentiate, backend)
+            else:
+                own = cross_entropy(logits, targets[block], share, False, backend)
+                nats = -torch.logaddexp(-own, copied[block])
+                # The gradient is split by each side's part in the target's probability.
+                own_share = share * (nats - own).exp()
+                d_copied[block] = own_share - share
+                if differentiate:
+                    cross_entropy(logits, targets[block], own_share, True, backend)
+            total += (nats * share).sum()
+            d_shares[block] = nats
             if d_hidden is not None:
                 d_hidden[block] = linear(logits, matrix.T, None, backend)
             if d_weight is not None:
                 add_product(d_weight, logits.T, x, backend)
-        ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
+        d_weight = None if d_weight is None else d_weight.to(weight.dtype)
+        ctx.save_for_backward(
+            hidden, weight, copied, shares, targets, d_hidden, d_weight, d_copied, d_shares
+        )
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = (None if d is None else d * d_total.to(d.dtype) for d in ctx.saved_tensors)
-        return *gradients, *[None] * 5
+        inputs, stored, needed = (
+            ctx.saved_tensors[:5],
+            ctx.saved_tensors[5:],
+            ctx.needs_input_grad[:4],
+        )
+        if torch.is_grad_enabled():  # The stored gradients cannot be differentiated again.
+            # Views, or a tied weight's gradient would also count its path through `hidden`.
+            own: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
+            wanted = [x for x, need in zip(own, needed, strict=False) if need]
+            found = iter(torch.autograd.grad(_formula(*own), wanted, d_total, create_graph=True))
+            return *(next(found) if need else None for need in needed), *[None] * 4
+        gradients = (
+            d * d_total.to(d.dtype) if need else None
+            for d, need in zip(stored, needed, strict=True)
+        )
+        return *gradients, *[None] * 4

@@ -1,36 +1,81 @@
 """Causal softmax attention. Shapes: N sequences, S earlier tokens, H heads, K head size."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import itemgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from lengthwise.nn import pages, ring
 from lengthwise.nn.basics import Linear, split_heads
-from lengthwise.nn.mixer import Call, Mixer, check_rows, divide, require_choice, require_positive
+from lengthwise.nn.mixer import (
+    Call,
+    Mixer,
+    check_rows,
+    divide,
+    is_writable,
+    may_overwrite,
+    require_choice,
+    require_positive,
+)
+from lengthwise.nn.pages import Page, Pages
+from lengthwise.nn.rotary import rotate
+from lengthwise.nn.shortcuts import bypassable, is_plain
 from lengthwise.nn.states import map_tensors
+from lengthwise.nn.suffix import SuffixMatch
+from lengthwise.ops.packing import keep
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 
 # Up to this many keys, a CPU trains attention in fp32: its bf16 backward pass is up to 5× slower.
 SHORT = 256
+WINDOW_QUERIES = 256  # at a time, or the window's size if that is more
+KEY_EPS = 1e-6
+OWN_KEY_SHARE = 0.5  # of a key's own projection, beside the suffix before it
+RECENCY_GAIN = 16.0
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionState:
-    """Every key and value so far. A token's position is the number of real ones before it."""
+    """A token's position is the number of real ones before it."""
 
-    keys: Tensor  # [N, S, H, K]
-    values: Tensor  # [N, S, H, K]
-    real: Tensor | None  # [N, S]; None when no token is masked
+    stored: Pages  # every key and value so far, or with a window, one page that is a ring
+    count: Tensor  # [N]: the real tokens so far
     shifted: Tensor | None  # [N, H, K]: what the latest real token adds to the next one's key
+    suffix: Tensor | None  # [N, taps, H · K]: the latest projections of the query
+
+    @property
+    def keys(self) -> Tensor:
+        """[N, S, H, K]."""
+        return self.stored.joined().keys.transpose(1, 2)
+
+    @property
+    def values(self) -> Tensor:
+        return self.stored.joined().values.transpose(1, 2)
+
+    @property
+    def real(self) -> Tensor | None:
+        return self.stored.real
 
 
 torch.export.register_dataclass(AttentionState, serialized_type_name="lengthwise.nn.AttentionState")
+
+
+class _Heads(NamedTuple):
+    """The projections of some tokens, each [B, T, heads, size]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    shift: Tensor | None
+    slope: Tensor | None
+
+    def part(self, start: int, end: int) -> "_Heads":
+        part: _Heads = map_tensors(lambda x: x[:, start:end], self)
+        return part
 
 
 class ShiftProjection(Linear):
@@ -46,19 +91,29 @@ class ShiftProjection(Linear):
         self.weight.copy_(torch.unflatten(queries.weight, 0, (heads, -1))[::group].flatten(0, 1))
 
 
+@bypassable
 class Attention(Mixer[AttentionState]):
-    """Multi-head attention over all earlier tokens, through `scaled_dot_product_attention`.
+    """Multi-head attention over earlier tokens.
 
     Args:
         head_dim: Defaults to ``hidden_size / num_heads``.
         num_kv_heads: Fewer than `num_heads` makes consecutive query heads share a key head.
         positions: "rope" for rotary embeddings, or "none".
+        window: Each token sees only the latest so many real tokens, itself included. The state
+            then keeps that size.
         key_shift: Each key also gets a projection of the token before it. That starts equal to the
             query projection, so that one layer can find what followed a token.
-        log_scale: Multiplies the scores by ln(1 + tokens so far), so that the weight on one token
-            need not thin out with length.
+        suffix_match: The same for the latest so many tokens: a score starts out as the length of
+            the suffix that the query shares with the text before the key.
+        key_norm: Scales each key to an rms of 1, so that none wins by its size alone.
+        log_scale: Multiplies the scores by ln(1 + tokens in sight), so that the weight on one
+            token need not thin out with length.
+        recency: Adds a slope, which each query chooses, times the key's position as a share of the
+            query's. So "the later of two matches" means the same at every length. It takes the
+            last channel of each head.
 
-    `temperature` divides the scores. It is 1, and is not saved.
+    Two attributes are not saved. `temperature`, which is 1, divides the scores. `reach` narrows
+    the tokens in sight as a window would, and leaves the state as it is.
     """
 
     state_type = AttentionState
@@ -73,23 +128,31 @@ class Attention(Mixer[AttentionState]):
         num_kv_heads: int | None = None,
         positions: Literal["rope", "none"] | None = "rope",
         rope_theta: float = 10000.0,
+        window: int | None = None,
         key_shift: bool = False,
+        suffix_match: int | None = None,
+        key_norm: bool = False,
         log_scale: bool = False,
+        recency: bool = False,
     ) -> None:
         super().__init__(hidden_size)
         if head_dim is None:
             head_dim = divide(hidden_size, "hidden_size", num_heads, "num_heads")
-        require_positive(num_heads=num_heads, head_dim=head_dim)
+        require_positive(
+            num_heads=num_heads, head_dim=head_dim, window=1 if window is None else window
+        )
         require_choice("positions", positions, ("rope", "none", None))
-        self.num_heads = num_heads
+        self.num_heads, self.head_dim = num_heads, head_dim
         self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         divide(num_heads, "num_heads", self.num_kv_heads, "num_kv_heads")
         if positions == "rope" and head_dim % 2:
             raise ValueError(f"head_dim must be even for rotary positions, got {head_dim}")
         if not rope_theta > 0:
             raise ValueError(f"rope_theta must be positive, got {rope_theta}")
-        self.positions, self.rope_theta = positions, rope_theta
-        self.log_scale, self.temperature = log_scale, 1.0
+        self.positions, self.rope_theta, self.window = positions, rope_theta, window
+        self.key_norm, self.log_scale = key_norm, log_scale
+        self.temperature: float = 1.0
+        self.reach: int | None = None
 
         self.q_proj = Linear(hidden_size, num_heads * head_dim)
         self.k_proj = Linear(hidden_size, self.num_kv_heads * head_dim)
@@ -98,105 +161,192 @@ class Attention(Mixer[AttentionState]):
         self.shift_proj = (
             ShiftProjection(self.q_proj, num_heads, self.num_kv_heads) if key_shift else None
         )
+        self.suffix = (
+            None if suffix_match is None else SuffixMatch(suffix_match, num_heads, head_dim)
+        )
+        self.slope_proj = Linear(hidden_size, num_heads) if recency else None
 
     def mix(
         self, x: Tensor, state: AttentionState | None, call: Call
     ) -> tuple[Tensor, AttentionState]:
         if state is not None:
-            check_rows(state.keys, call)
+            check_rows(state.count, call)
+        heads = self._project(x)
         if call.cu_seqlens is None:
-            o, state = self._attend(self._project(x), call.mask, state)
+            o, state = self._attend(heads, call.mask, state, may_overwrite(call))
         else:
-            o, state = self._attend_packed(
-                self._project(x), call.mask, state, call.cu_seqlens.tolist()
-            )
+            o, state = self._attend_packed(heads, call.mask, state, call.cu_seqlens.tolist())
         return self.o_proj(o.flatten(-2)), state
+
+    def absorb(
+        self, x: Tensor, state: AttentionState | None, mask: Tensor | None
+    ) -> AttentionState:
+        """Only the keys and values are made, so the time does not grow with the tokens before."""
+        if self.window is not None or not is_plain(self):
+            return super().absorb(x, state, mask)
+        call = self.checked_call(x, state, mask, None, inplace=True)
+        if state is not None:
+            check_rows(state.count, call)
+        _, new, _, after = self._finish(self._project(keep(x, mask)), mask, state)
+        before = None if state is None else state.stored
+        return replace(after, stored=pages.append(before, new, mask, may_overwrite(call)))
+
+    def values_per_token(self) -> int:
+        return 2 * self.num_kv_heads * self.head_dim if self.window is None else 0
 
     def last_scores(self, x: Tensor) -> Tensor:
         """[B, H, T]: what the last token of whole, unpadded rows puts into its softmax."""
-        q, state = self._extend(self._project(x), None, None)
-        keys = state.keys.repeat_interleave(self.num_heads // self.num_kv_heads, 2)
-        return torch.einsum("bhk,bthk->bht", q[:, -1], keys) * self._scale(q)
+        q, new, _, _ = self._finish(self._project(x), None, None)
+        keys = new.keys.repeat_interleave(self.num_heads // self.num_kv_heads, 1)
+        scores = torch.einsum("bhk,bhtk->bht", q[:, :, -1], keys) * self._scale
+        if self._span is not None:
+            scores[..., : -self._span] = -torch.inf
+        return scores
 
-    def _scale(self, q: Tensor) -> float:
-        return float(q.shape[-1] ** -0.5 / self.temperature)
+    @property
+    def _scale(self) -> float:
+        return float(self.head_dim**-0.5 / self.temperature)
 
-    def _project(self, x: Tensor) -> list[Tensor]:
-        """q, k, v, and with `key_shift` what each token adds to the next key."""
-        shared = [self.k_proj, self.v_proj, *filter(None, [self.shift_proj])]
-        q = split_heads(self.q_proj(x), self.num_heads)
-        return [q, *(split_heads(proj(x), self.num_kv_heads) for proj in shared)]
+    @property
+    def _span(self) -> int | None:
+        """The most tokens in sight."""
+        limits = [limit for limit in (self.window, self.reach) if limit is not None]
+        return min(limits) if limits else None
 
-    def _extend(
-        self, heads: list[Tensor], mask: Tensor | None, state: AttentionState | None
-    ) -> tuple[Tensor, AttentionState]:
-        """The finished queries, and the state with the new keys and values in it."""
-        q, k, v, *shifts = heads
-        past, real = (0, mask) if state is None else (state.keys.shape[1], None)
-        if state is not None and (mask is not None or state.real is not None):
-            real = torch.cat([_flags(state.real, state.keys), _flags(mask, k)], 1)
-        slots = torch.arange(past + q.shape[1], device=q.device)
-        positions = (slots[None] if real is None else F.relu(real.cumsum(1) - 1))[:, past:]
-        shifted = None
-        if shifts:
-            added, shifted = _delay(shifts[0], None if state is None else state.shifted, mask)
+    def _project(self, x: Tensor) -> _Heads:
+        shared = self.num_kv_heads
+        return _Heads(
+            q=split_heads(self.q_proj(x), self.num_heads),
+            k=split_heads(self.k_proj(x), shared),
+            v=split_heads(self.v_proj(x), shared),
+            shift=None if self.shift_proj is None else split_heads(self.shift_proj(x), shared),
+            slope=None if self.slope_proj is None else self.slope_proj(x)[..., None],
+        )
+
+    def _finish(
+        self, heads: _Heads, mask: Tensor | None, state: AttentionState | None
+    ) -> tuple[Tensor, Page, Tensor, AttentionState]:
+        """The queries, [N, H, T, K], the keys with their values, and their positions, [N, T].
+
+        The state that comes with them has yet to be given those keys.
+        """
+        q, k, dtype = heads.q, heads.k, heads.v.dtype
+        real = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else mask
+        count = real.sum(1) if state is None else state.count + real.sum(1)
+        positions = F.relu(real.cumsum(1) - 1 + (0 if state is None else state.count[:, None]))
+        shifted = suffix = None
+        if self.suffix is not None:
+            q, previous, suffix = self.suffix(q, None if state is None else state.suffix, mask)
+            k = OWN_KEY_SHARE * k + previous[:, :, :: self.num_heads // self.num_kv_heads]
+        if heads.shift is not None:
+            added, shifted = _delay(heads.shift, None if state is None else state.shifted, mask)
             k = k + added
+        if self.key_norm:
+            k = F.rms_norm(widen(k), k.shape[-1:], eps=KEY_EPS)
         if self.positions == "rope":
-            q, k = _rotate(q, k, positions, self.rope_theta)
+            q, k = rotate(q, k, positions, self.rope_theta)
+        places = positions.to(state_dtype(dtype))[:, :, None, None]
+        if heads.slope is not None:
+            q = torch.cat([q[..., :-1], RECENCY_GAIN * heads.slope / (places + 1)], -1)
+            k = torch.cat([k[..., :-1], places.expand(*k.shape[:3], 1)], -1)
         if self.log_scale:
-            q = (q * (positions + 2).to(state_dtype(q.dtype)).log()[:, :, None, None]).to(q.dtype)
-        if state is not None:
-            k, v = torch.cat([state.keys.to(k), k], 1), torch.cat([state.values.to(v), v], 1)
-        return q, AttentionState(k, v, real, shifted)
+            in_sight = places + 1 if self._span is None else (places + 1).clamp(max=self._span)
+            q = q * (in_sight + 1).log()
+        q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, heads.v))
+        return q, Page(k, v), positions, AttentionState(Pages((), None), count, shifted, suffix)
 
     def _attend(
-        self, heads: list[Tensor], mask: Tensor | None, state: AttentionState | None
+        self, heads: _Heads, mask: Tensor | None, state: AttentionState | None, inplace: bool
     ) -> tuple[Tensor, AttentionState]:
-        q, state = self._extend(heads, mask, state)
-        slots = torch.arange(state.keys.shape[1], device=q.device)
-        past, visible = len(slots) - q.shape[1], None
-        if state.real is not None:
-            # A pad sees itself, so that no row of the softmax is empty.
-            own = slots[past:, None]
-            visible = ((slots <= own) & state.real[:, None, None]) | (slots == own)
-        elif past and q.shape[1] > 1:
-            visible = slots <= slots[past:, None]
-        qkv = [x.transpose(1, 2) for x in (q, state.keys, state.values)]
-        wide = q.is_cpu and len(slots) <= SHORT and any(x.requires_grad for x in qkv)
-        queries, keys, values = map(widen, qkv) if wide else qkv
+        q, new, positions, after = self._finish(heads, mask, state)
+        if self.window is None:
+            stored = pages.append(None if state is None else state.stored, new, mask, inplace)
+            o = self._over_all(q, stored, positions)
+        else:
+            o, stored = self._over_window(q, new, mask, state, inplace)
+        return o.transpose(1, 2).to(q.dtype), replace(after, stored=stored)
+
+    def _over_all(self, q: Tensor, stored: Pages, positions: Tensor) -> Tensor:
+        length = q.shape[2]
+        if self.reach is None and len(stored.pages) > 1:
+            return pages.attend(q, stored, self._scale)
+        if self.reach is None and stored.real is None and stored.size == length:
+            return self._softmax(q, stored.joined(), None, causal=True)
+        visible = stored.visible(length, 0, stored.size)
+        if self.reach is not None:
+            near = stored.flags().cumsum(1)[:, None] - 1 > positions[:, :, None] - self.reach
+            visible = (
+                near if visible is None else visible & (near | ~stored.flags()[:, -length:, None])
+            )
+        return self._softmax(q, stored.joined(), visible)
+
+    def _over_window(
+        self, q: Tensor, new: Page, mask: Tensor | None, state: AttentionState | None, inplace: bool
+    ) -> tuple[Tensor, Pages]:
+        assert self.window is not None
+        window, span, length = self.window, self._span or self.window, new.size
+        real = q.new_ones(len(q), length, dtype=torch.bool) if mask is None else mask
+        if state is None:
+            kept, count = ring.empty(new, window), real.new_zeros(len(q), dtype=torch.int64)
+        else:
+            kept, count = Page(*(x.to(q) for x in state.stored.pages[0])), state.count
+        if inplace and length == 1 and is_writable(kept.keys):
+            ring.write_token(kept, new, count, real)
+            count = count + real[:, 0]
+            visible = ring.positions(count, window) >= F.relu(count - span)[:, None]
+            o = self._softmax(q, kept, (visible | ~real)[:, None])
+            return o, Pages((kept,), None)
+
+        outputs, size = [], max(WINDOW_QUERIES, window)
+        for start in range(0, length, size):
+            part, flags = new.part(start, start + size), real[:, start : start + size]
+            own = count[:, None] + flags.cumsum(1) - 1
+            seen, places = part, own.masked_fill(~flags, -1)
+            if state is not None or start:
+                seen = Pages((kept, part), None).joined()
+                places = torch.cat([ring.positions(count, window), places], 1)
+            ages = own[:, :, None] - places[:, None]
+            visible = (places >= 0)[:, None] & (ages >= 0) & (ages < span)
+            # A pad's output is dropped. It sees all, so that no row of the softmax is empty.
+            outputs.append(
+                self._softmax(q[:, :, start : start + size], seen, visible | ~flags[..., None])
+            )
+            kept, count = ring.written(kept, part, count, flags), count + flags.sum(1)
+        return torch.cat(outputs, 2), Pages((kept,), None)
+
+    def _softmax(
+        self, q: Tensor, seen: Page, visible: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        wide = q.is_cpu and seen.size <= SHORT and any(x.requires_grad for x in (q, *seen))
+        queries, keys, values = map(widen, (q, *seen)) if wide else (q, *seen)
         with no_autocast(q) if wide else nullcontext():
-            o = F.scaled_dot_product_attention(
+            return F.scaled_dot_product_attention(
                 queries,
                 keys,
                 values,
-                attn_mask=visible,
-                is_causal=visible is None and past == 0,
-                scale=self._scale(q),
+                attn_mask=None if visible is None else visible[:, None],
+                is_causal=causal,
+                scale=self._scale,
                 enable_gqa=self.num_kv_heads != self.num_heads,
             )
-        return o.transpose(1, 2).to(q.dtype), state
 
     def _attend_packed(
-        self,
-        heads: list[Tensor],
-        mask: Tensor | None,
-        state: AttentionState | None,
-        offsets: list[int],
+        self, heads: _Heads, mask: Tensor | None, state: AttentionState | None, offsets: list[int]
     ) -> tuple[Tensor, AttentionState]:
         """One sequence at a time, so that the cost is that of the blocks on the diagonal."""
-        outputs, ends, shifts = [], [], []
+        outputs, ends = [], []
         for n, (start, end) in enumerate(pairwise(offsets)):
             own = map_tensors(itemgetter(slice(n, n + 1)), state)
-            own_mask = None if mask is None else mask[:, start:end]
-            o, own = self._attend([x[:, start:end] for x in heads], own_mask, own)
-            outputs.append(o)
-            ends.append((own.keys[0], own.values[0], _flags(own.real, own.keys)[0]))
-            shifts += [] if own.shifted is None else [own.shifted]
-        k, v, real = (
-            pad_sequence(list(part), batch_first=True) for part in zip(*ends, strict=True)
-        )
-        shifted = torch.cat(shifts) if shifts else None
-        return torch.cat(outputs, 1), AttentionState(k, v, real, shifted)
+            part, flags = heads.part(start, end), None if mask is None else mask[:, start:end]
+            if start == end:  # A masked token stands in for an empty sequence.
+                part, flags = heads.part(0, 1), heads.q.new_zeros(1, 1, dtype=torch.bool)
+            o, own = self._attend(part, flags, own, inplace=False)
+            outputs.append(o[:, : end - start])
+            ends.append(own)
+        rest = [replace(end, stored=Pages((), None)) for end in ends]
+        stacked = map_tensors(lambda *rows: torch.cat(rows), *rest)
+        stored = pages.stack([end.stored for end in ends], ragged=self.window is None)
+        return torch.cat(outputs, 1), replace(stacked, stored=stored)
 
 
 def _delay(x: Tensor, carried: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -207,23 +357,3 @@ def _delay(x: Tensor, carried: Tensor | None, mask: Tensor | None) -> tuple[Tens
         places = F.pad(mask, (1, 0)) * torch.arange(rows.shape[1], device=x.device)
         rows = rows.take_along_dim(places.cummax(1).values[:, :, None, None], 1)
     return rows[:, :-1], rows[:, -1].clone()
-
-
-def _flags(real: Tensor | None, keys: Tensor) -> Tensor:
-    return keys.new_ones(keys.shape[:2], dtype=torch.bool) if real is None else real
-
-
-def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
-    """Turn channel i and channel i + K/2 together, by position · theta^(−2i/K)."""
-    half = q.shape[-1] // 2
-    # In fp32 the angle at position 100,000 would be off by 0.004. MPS has no fp64.
-    dtype = torch.float32 if q.device.type == "mps" else torch.float64
-    frequencies = theta ** -(torch.arange(half, device=q.device, dtype=dtype) / half)
-    angles = positions[:, :, None, None] * frequencies
-    cos, sin = (x.to(state_dtype(q.dtype)) for x in (angles.cos(), angles.sin()))
-    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-    def turn(x: Tensor) -> Tensor:
-        return (widen(x) * cos + widen(x).roll(half, -1) * sin).to(x.dtype)
-
-    return turn(q), turn(k)

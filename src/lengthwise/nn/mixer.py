@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lengthwise.ops import checks
 from lengthwise.ops.packing import Layout, keep
+from lengthwise.torch_private import is_traced, is_transformed
 
 State = TypeVar("State")
 
@@ -61,6 +62,31 @@ class Mixer(nn.Module, Generic[State]):
             cu_seqlens: The N + 1 offsets of sequences packed in one row (B = 1).
             inplace: Allow `state` to be overwritten, which makes one-token decoding faster.
         """
+        call = self.checked_call(x, state, mask, cu_seqlens, inplace)
+        y, state = self.mix(keep(x, mask), state, call)
+        return keep(y, mask), state
+
+    def mix(self, x: Tensor, state: State | None, call: Call) -> tuple[Tensor, State]:
+        """`forward` for checked arguments. Masked tokens come in as zeros."""
+        raise NotImplementedError
+
+    def absorb(self, x: Tensor, state: State | None, mask: Tensor | None) -> State:
+        """The state after x, whose outputs nobody needs. `state` may be overwritten."""
+        after: State = self(x, state, mask, inplace=True)[1]
+        return after
+
+    def values_per_token(self) -> int:
+        """The numbers by which a sequence's state grows with each token."""
+        return 0
+
+    def checked_call(
+        self,
+        x: Tensor,
+        state: State | None,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        inplace: bool,
+    ) -> Call:
         checks.tensor("x", x, {"B": None, "T": None, "D": self.hidden_size}, checks.FLOATS, None)
         if x.shape[1] == 0:
             raise ValueError("x must hold at least one token")
@@ -68,13 +94,7 @@ class Mixer(nn.Module, Generic[State]):
         if state is not None and not isinstance(state, self.state_type):
             wanted, got = self.state_type.__name__, type(state).__name__
             raise TypeError(f"state must be the {wanted} that this mixer returned, got {got}")
-        call = Call(mask, cu_seqlens, checks.sequences(cu_seqlens, x), inplace)
-        y, state = self.mix(keep(x, mask), state, call)
-        return keep(y, mask), state
-
-    def mix(self, x: Tensor, state: State | None, call: Call) -> tuple[Tensor, State]:
-        """`forward` for checked arguments. Masked tokens come in as zeros."""
-        raise NotImplementedError
+        return Call(mask, cu_seqlens, checks.sequences(cu_seqlens, x), inplace)
 
     def projections(self) -> list[Tensor]:
         """The matrices that map between spaces, which Muon trains. By default, all but tables."""
@@ -128,6 +148,15 @@ def may_step(x: Tensor, state: Tensor, call: Call) -> bool:
         return False
     if torch.is_grad_enabled() or state.requires_grad:
         return False
-    return torch.compiler.is_compiling() or (
+    return torch.compiler.is_compiling() or is_writable(state)
+
+
+def may_overwrite(call: Call) -> bool:
+    """Whether a call may write its tokens into the state that it was given."""
+    return call.inplace and not (torch.is_grad_enabled() or is_traced() or is_transformed())
+
+
+def is_writable(state: Tensor) -> bool:
+    return not state.requires_grad and (
         torch.is_inference_mode_enabled() or not state.is_inference()
     )

@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+# The metadata of a field that holds only spare memory. A mapped state has None there.
+SCRATCH = "scratch"
+
 
 def map_tensors(function: Callable[..., Tensor], state: Any, *others: Any) -> Any:
     """A new state, with `function` applied to each tensor and to its like in each of `others`."""
@@ -23,7 +26,8 @@ def map_tensors(function: Callable[..., Tensor], state: Any, *others: Any) -> An
         mapped = copy.copy(state)
         for field in dataclasses.fields(state):
             same = (getattr(x, field.name) for x in (state, *others))
-            object.__setattr__(mapped, field.name, map_tensors(function, *same))
+            value = None if field.metadata.get(SCRATCH) else map_tensors(function, *same)
+            object.__setattr__(mapped, field.name, value)
         return mapped
     raise TypeError(
         f"A state cannot hold a {type(state).__name__}: keep its tensors in a NamedTuple, a "

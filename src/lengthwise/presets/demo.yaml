@@ -1,4 +1,4 @@
-# Both methods on generated tasks, each beside its control. `lengthwise demo` runs it.
+# A needle found far past the training length, and both methods beside their controls.
 version: 1
 extends: dat-small
 train:
@@ -12,8 +12,30 @@ eval:
   limit: 500
 study:
   seeds: [0]
-  only: [hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
+  only: [needle, hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
   arms:
+    needle:  # lm-far in small, on the reference manual that comes with Python
+      model:
+        hidden_size: 96
+        intermediate_size: 192
+        layers:
+          - {mixer: gated_deltanet, num_heads: 1, head_dim: 64, expand_v: 1}
+          - {mixer: attention, num_heads: 2, head_dim: 64, positions: none, suffix_match: 12, key_norm: true, log_scale: true}
+      data:
+        sample: true
+        vocab_size: 1024
+        holdout: 0.1
+        mix: {text: {weight: 1}, echoes: {task: echoes, weight: 3}}
+      train:
+        steps: 700
+        batch_size: 8
+        length: 192
+        optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
+        schedule: {warmup: 0.02, decay: 0.7}
+        log_every: 10
+      eval:
+        lengths: []
+        tasks: [{task: niah_single_2, lengths: [192, 2048, 16384, 131072], limit: 2}]
     gated-deltanet: &recall
       model:
         hidden_size: 64

@@ -52,9 +52,13 @@ class Recipe(Settings):
         train, data = self.train, self.data
         if self.model.init_from is None:
             check_layers(self.model.layers, self.model.hidden_size, "model.layers")
+        scored = [] if data.reads_text else self.eval_lengths  # Text is scored as it is.
         shortest = [train.min_length, train.curriculum.start if train.curriculum else None]
-        for length in filter(None, [*shortest, *train.lengths, *self.eval_lengths]):
+        for length in filter(None, [*shortest, *train.lengths, *scored]):
             data.check_length(length)
+        for phase in train.phases:
+            if phase.mix:
+                data.check_mix(phase.mix)
         for goal in filter(None, [train.curriculum, *(phase.until for phase in train.phases)]):
             if goal.metric not in data.metrics:
                 hint = suggest(goal.metric, data.metrics)

@@ -3,7 +3,14 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    model_validator,
+)
 
 from lengthwise.config.settings import Length, Settings, Size
 from lengthwise.errors import UserError
@@ -11,6 +18,8 @@ from lengthwise.hardware import Precision
 from lengthwise.ops.backends.dispatch import BackendName
 
 MOST_STEPS = 10**8 - 1  # A checkpoint's name has eight digits.
+
+USUAL_CARRY = 0.9
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
@@ -87,6 +96,7 @@ class Phase(Settings):
     attention: bool = True
     curriculum: bool = True  # False trains at the full length, however far the curriculum is
     freeze: list[str] = []  # names of mixers, or patterns of parameter names
+    mix: dict[str, NonNegativeFloat] = {}  # other weights for parts of data.mix
     length: Length | None = None
     lr: PositiveFloat | None = None
     muon_lr: PositiveFloat | None = None
@@ -100,6 +110,8 @@ class TrainSettings(Settings):
     length: Length = 512
     min_length: PositiveInt | None = None  # each step then draws a length from here up
     curriculum: Curriculum | None = None
+    carry_state: StrictBool | Share = False  # the share of rows that start from an earlier state
+    windows: list[Length | None] = []  # each step narrows attention to one of these
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: Schedule = Schedule()
     clip: PositiveFloat | None = 1.0
@@ -113,6 +125,10 @@ class TrainSettings(Settings):
     log_every: PositiveInt = 1
     validate_every: PositiveInt | None = None
     checkpoint_every: PositiveInt = 200
+
+    @property
+    def carried_share(self) -> float:
+        return USUAL_CARRY if self.carry_state is True else float(self.carry_state)
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from lengthwise.errors import UserError, check_version
 from lengthwise.files import new_folder, read_json, write_json
@@ -20,15 +21,20 @@ from lengthwise.train.plan import Position
 FORMAT_VERSION = 1
 KEPT = 2
 WEIGHTS, MOMENTS, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+CARRIED = "carried.safetensors"  # with state passing: where each row ended
 
 
-def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> None:
+def save(
+    folder: Path, optimizer: Optimizer, position: Position, data: str, carried: list[Tensor]
+) -> None:
     """Every rank calls it, and one writes whole tensors. So any number of ranks can resume."""
     path, writes = folder / f"step-{position.step:08d}", ranks.is_main()
     parts = (WEIGHTS, optimizer.parameters), (MOMENTS, optimizer.state())
     files = {name: sharding.collect(tensors, writes) for name, tensors in parts}
     if not writes:
         return
+    if carried:
+        files[CARRIED] = {str(n): x.contiguous() for n, x in enumerate(carried)}
     if not all(x.isfinite().all() for tensors in files.values() for x in tensors.values()):
         raise not_finite("A weight or its momentum", position.step)
     with new_folder(path) as draft:
@@ -41,7 +47,7 @@ def save(folder: Path, optimizer: Optimizer, position: Position, data: str) -> N
             "version": FORMAT_VERSION,
             "position": dataclasses.asdict(position),
             "data": data,
-            "sha256": {name: _digest(draft / name) for name in (WEIGHTS, MOMENTS)},
+            "sha256": {name: _digest(draft / name) for name in files},
         }
         write_json(draft / STATE, state)
     for old in [other for other in _newest_first(folder) if other.name <= path.name][KEPT:]:
@@ -55,8 +61,11 @@ def not_finite(what: str, step: int) -> UserError:
     )
 
 
-def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:
-    """Load the newest whole checkpoint, if there is any, into the parameters and moments."""
+def restore(folder: Path, optimizer: Optimizer, data: str) -> tuple[Position, list[Tensor]]:
+    """Load the newest whole checkpoint, if there is any, into the parameters and moments.
+
+    Returns where it stands, and its carried states.
+    """
     paths = _newest_first(folder)
     for path in paths:
         if (whole := _verified(path)) is None:
@@ -75,10 +84,11 @@ def restore(folder: Path, optimizer: Optimizer, data: str) -> Position:
             for name, parameter in parameters.items():
                 parameter.copy_(sharding.sliced(weights[name], parameter))
         optimizer.load(load_file(path / MOMENTS))
-        return position
+        carried = load_file(path / CARRIED) if (path / CARRIED).is_file() else {}
+        return position, [carried[str(n)] for n in range(len(carried))]
     if paths:
         raise UserError(f"Every checkpoint is damaged. Delete {folder} to train from the start.")
-    return Position()
+    return Position(), []
 
 
 def _newest_first(folder: Path) -> list[Path]:
@@ -97,7 +107,10 @@ def _verified(path: Path) -> tuple[Position, str] | None:
         return None
     check_version(state.get("version"), FORMAT_VERSION, path)
     try:
-        whole = all(state["sha256"][name] == _digest(path / name) for name in (WEIGHTS, MOMENTS))
+        whole = all(
+            state["sha256"][name] == _digest(path / name)
+            for name in {WEIGHTS, MOMENTS, *state["sha256"].keys() & {CARRIED}}
+        )
         return (Position(**state["position"]), state["data"]) if whole else None
-    except (OSError, KeyError, TypeError):
+    except (OSError, KeyError, TypeError, AttributeError):
         return None

@@ -13,15 +13,18 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from lengthwise import allocator, hardware
-from lengthwise.data.batches import Batch
+from lengthwise.data.batches import Batch, rows_of_rank
+from lengthwise.data.mixture import Mixture
 from lengthwise.data.source import Source
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.nn import Attention
 from lengthwise.progress import note, track
 from lengthwise.recipe.train_section import Phase, TrainSettings
 from lengthwise.runs import metrics
 from lengthwise.runs.folder import RunFolder
 from lengthwise.train import checkpoints, ranks, sharding, trackers
+from lengthwise.train.carry import Carry
 from lengthwise.train.optimizer import Optimizer, select
 from lengthwise.train.plan import Plan, Position
 from lengthwise.train.signals import stop_requests
@@ -56,10 +59,28 @@ class Trainer:
         self._frozen: set[torch.Tensor] = set()  # as `requires_grad_` has just made it
         self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
         self.plan = Plan(settings, Position())
+        self.carry: Carry | None = None
+        if settings.carry_state:
+            if all(block.attn.values_per_token() for block in model.blocks()):
+                raise UserError(
+                    "train.carry_state needs a recurrent layer, or attention with a window."
+                )
+            rows = (
+                rows_of_rank(settings.batch_size, self.ranks.index, self.ranks.count)
+                % settings.batch_size
+            )
+            self.carry = Carry(model, settings.carried_share, rows, settings.batch_size)
+        self._attention = [module for module in model.modules() if isinstance(module, Attention)]
+        if settings.windows and not self._attention:
+            raise UserError("train.windows needs a model with attention.")
 
     def restore(self, folder: RunFolder) -> None:
         """Go to the folder's newest checkpoint, if it has one."""
-        position = checkpoints.restore(folder.checkpoints, self.optimizer, self.source.fingerprint)
+        position, carried = checkpoints.restore(
+            folder.checkpoints, self.optimizer, self.source.fingerprint
+        )
+        if self.carry is not None:
+            self.carry.ends = [x[self.carry.rows] for x in carried]
         self.plan = Plan(self.settings, position)
         if len(set(self.ranks.gather((position.step, self.source.fingerprint)))) > 1:
             raise UserError(
@@ -92,8 +113,7 @@ class Trainer:
                     if milestone or due:
                         log(row)
                     if milestone or position.step % self.settings.checkpoint_every == 0:
-                        data = self.source.fingerprint
-                        checkpoints.save(folder.checkpoints, self.optimizer, position, data)
+                        self._save(folder)
                     advance(1 + end - plan.run_end, f"{row['phase']}, loss {row['loss']:.3f}")
             self.ranks.finish()
         if stopping:
@@ -110,7 +130,7 @@ class Trainer:
             model.to(self.device).set_backend(self.settings.backend)
         return model.requires_grad_(True).train(False) if main else None
 
-    def accumulate(self, batch: Batch) -> float:
+    def accumulate(self, batch: Batch, carry: Carry | None = None) -> float:
         """Add the gradient of the mean loss over all the batch's targets. Returns that loss."""
         # The ranks' gradients are averaged, so each divides by its even share of the targets.
         targets = (batch.target_count or 1) / self.ranks.count
@@ -120,11 +140,15 @@ class Trainer:
         for part in parts:
             with self.ranks.holding_gradients(self.forward, part is not parts[-1]):
                 with hardware.autocast(self.device, self.dtype):
-                    arguments = part.arguments(self.device)
+                    arguments: dict[str, Any] = part.arguments(self.device)
+                    if carry is not None:
+                        arguments["cache"] = carry.cache_for(part)
                     loss = self.forward(
                         **arguments, num_items_in_batch=targets, output_logits=False
                     ).loss
                 loss.backward()
+            if carry is not None:
+                carry.keep(part, arguments["cache"])
             total = total + loss.detach()
         for parameter in self._frozen:
             parameter.grad = None
@@ -138,7 +162,7 @@ class Trainer:
         for phase, steps in self.plan.steps_left():
             self._enter(phase)
             longest = phase.length or settings.length
-            batch = self.source.batch(
+            batch = self._source_of(phase).batch(
                 self.seed, 0, rows, (longest + (settings.min_length or longest)) // 2
             )
             fastest = min(timeit.repeat(partial(self.accumulate, batch), repeat=3, number=1))
@@ -168,14 +192,59 @@ class Trainer:
         for parameter in self.model.parameters():
             parameter.requires_grad_(self.ranks.sharded or parameter not in frozen)
         absent = {p for block in self.model.blocks() if block.absent for p in block.parameters()}
+        if not phase.attention and (head := self.model.model.copy_head) is not None:
+            absent.update(head.parameters())
         if (frozen | absent).issuperset(self.model.parameters()):
             raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
+
+    def _source_of(self, phase: Phase) -> Source:
+        return (
+            self.source.reweighted(phase.mix) if isinstance(self.source, Mixture) else self.source
+        )
+
+    @contextmanager
+    def _narrowed(self, window: int | None) -> Iterator[None]:
+        for layer in self._attention:
+            layer.reach = window
+        try:
+            yield
+        finally:
+            for layer in self._attention:
+                layer.reach = None
+
+    def _passing_state(self, batch: Batch, carry: Carry) -> float:
+        position = self.plan.position
+        if position.step == position.phase_start:  # A phase may have other layers than the last.
+            carry.ends = []
+        with hardware.autocast(self.device, self.dtype):
+            carry.begin(self.seed, position.step)
+        loss = self.accumulate(batch, carry)
+        carry.finish()
+        return loss
+
+    def _save(self, folder: RunFolder) -> None:
+        carried = []
+        if self.carry is not None:
+            of_ranks = self.ranks.gather([x.cpu() for x in self.carry.ends])
+            carried = [
+                torch.cat(rows)[: self.settings.batch_size] for rows in zip(*of_ranks, strict=True)
+            ]
+        checkpoints.save(
+            folder.checkpoints, self.optimizer, self.plan.position, self.source.fingerprint, carried
+        )
 
     def _step(self, validate: Validate) -> metrics.Row:
         plan, position, started = self.plan, self.plan.position, time.perf_counter()
         length, rates = plan.length(self.seed), plan.rates()
-        batch = self.source.batch(self.seed, position.step, self.settings.batch_size, length)
-        loss = self.accumulate(batch)
+        batch = self._source_of(plan.phase).batch(
+            self.seed, position.step, self.settings.batch_size, length
+        )
+        with self._narrowed(plan.window(self.seed)):
+            loss = (
+                self.accumulate(batch)
+                if self.carry is None
+                else self._passing_state(batch, self.carry)
+            )
         limit = self.settings.clip or math.inf
         norm = float(sharding.whole(clip_grad_norm_(self.optimizer.parameters.values(), limit)))
         if not math.isfinite(loss + norm):

@@ -24,7 +24,9 @@ def handover(recipe: Recipe) -> bytes:
     named = {entry["mixer"] for entry in blocks(recipe.model.layers)}
     mixers = MIXERS.added if recipe.model.init_from else named
     return bytes(
-        cloudpickle.dumps(Handover(recipe.imports, {"mixer": mixers, "task": [recipe.data.task]}))
+        cloudpickle.dumps(
+            Handover(recipe.imports, {"mixer": mixers, "task": recipe.data.drawn_from()})
+        )
     )
 
 

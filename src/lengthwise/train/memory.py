@@ -3,7 +3,6 @@
 The estimates are lower bounds, so that no run that could work is refused.
 """
 
-import psutil
 import torch
 
 from lengthwise import hardware
@@ -22,8 +21,7 @@ def check_fits(config: LengthwiseConfig, settings: TrainSettings) -> None:
     with torch.device("meta"):
         parameters = LengthwiseForCausalLM(config).num_parameters()
     device, length = hardware.pick_device(settings.device), max(settings.lengths)
-    host = psutil.virtual_memory().total + psutil.swap_memory().total
-    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host
+    host, room = hardware.memory(torch.device("cpu")), hardware.memory(device)
     shards = ranks.count() if settings.parallel == "fsdp" else 1
     rows = -(-settings.batch_size // ranks.count())
     rows = min(rows, settings.micro_batch_size or rows)

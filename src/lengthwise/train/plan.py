@@ -68,6 +68,12 @@ class Plan:
         rng = generator("lengths", seed, self.position.step)
         return int(rng.integers(shortest, self.longest, endpoint=True))
 
+    def window(self, seed: int) -> int | None:
+        """The tokens that attention may see in the next step. None leaves it as it is."""
+        if not (windows := self.settings.windows):
+            return None
+        return windows[generator("windows", seed, self.position.step).integers(len(windows))]
+
     def rates(self) -> dict[str, float]:
         """The next step's learning rates."""
         phase, optimizer, start = self.phase, self.settings.optimizer, self.position.phase_start

@@ -1,6 +1,8 @@
 """One run, from its recipe to its model, its scores and its report."""
 
+import re
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,7 +31,16 @@ from lengthwise.train.loop import Trainer
 
 # These may change when a run resumes. The text is checked by its content instead of its paths.
 ADJUSTABLE = (
-    *("name", "eval.", "data.paths", "data.column", "data.encoding", "train.micro_batch_size"),
+    *(
+        "name",
+        "eval.",
+        "data.paths",
+        "data.folder",
+        "data.validation",
+        "data.column",
+        "data.encoding",
+        "train.micro_batch_size",
+    ),
     *("train.precision", "train.device", "train.backend", "train.gradient_checkpointing"),
     *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.parallel"),
     *("train.trackers", "imports"),
@@ -47,7 +58,7 @@ def check_folder(folder: RunFolder, recipe: Recipe) -> None:
     """Refuse a folder unless it is free or holds this same run."""
     if folder.recipe.is_file():
         changed = differences(load_stored(folder).resolved(), recipe.resolved())
-        if changed := [line for line in changed if not line.startswith(ADJUSTABLE)]:
+        if changed := [line for line in changed if not _adjustable(line)]:
             raise UserError(
                 f"{folder.path} holds a run of another recipe ({'; '.join(changed[:3])}). "
                 "Choose another `out`, or repeat the first command to resume."
@@ -60,6 +71,13 @@ def check_folder(folder: RunFolder, recipe: Recipe) -> None:
             )
 
 
+def _adjustable(change: str) -> bool:
+    of_the_run = re.sub(
+        r"^data\.mix\.[^.]+\.(?=paths|folder|column|encoding|validation)", "data.", change
+    )
+    return of_the_run.startswith(ADJUSTABLE)
+
+
 def _run(recipe: Recipe, folder: RunFolder) -> None:
     start = recipe.model.init_from and locate(recipe.model.init_from)
     source = recipe.data.prepare(start)
@@ -67,6 +85,8 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     for changes in recipe.eval.conditions:
         with changes.applied(model):  # One that the model cannot take fails before training.
             pass
+    if recipe.eval.tasks:
+        _plan_scores(model, recipe, source)
     trainer = Trainer(model, source, recipe.train, recipe.seed)
     machine = subject.describe(model, trainer.dtype, recipe.train.backend)
     evaluator = EVALUATORS.find(recipe.data.evaluator)()
@@ -133,9 +153,20 @@ def _announce(recipe: Recipe, folder: RunFolder, machine: dict[str, Any]) -> Non
 
 
 def _score(model: LengthwiseForCausalLM, recipe: Recipe, source: Source, folder: RunFolder) -> None:
-    """The scores that the recipe's `eval` section asks for."""
-    if not recipe.eval_lengths:
-        return
+    precision: Precision = "fp32" if recipe.train.precision == "fp32" else "auto"
+    dtype, planned = (
+        subject.scoring_dtype(precision, model.device),
+        _plan_scores(model, recipe, source),
+    )
+    for changes in recipe.eval.conditions:
+        with changes.applied(model), hardware.autocast(model.device, dtype):
+            scoring.score_into(
+                folder, planned, scoring.Labels(recipe.label, recipe.seed, changes.condition)
+            )
+
+
+def _plan_scores(model: LengthwiseForCausalLM, recipe: Recipe, source: Source) -> scoring.Plan:
+    """What the recipe's `eval` section asks for."""
     request = Request(
         model,
         source.tokenizer,
@@ -147,13 +178,13 @@ def _score(model: LengthwiseForCausalLM, recipe: Recipe, source: Source, folder:
         held_out=True,
     )
     tasks = [recipe.data.default_score, *(recipe.data.probe_scores if recipe.eval.probes else [])]
-    precision: Precision = "fp32" if recipe.train.precision == "fp32" else "auto"
-    dtype, planned = subject.scoring_dtype(precision, model.device), scoring.plan(tasks, request)
-    for changes in recipe.eval.conditions:
-        with changes.applied(model), hardware.autocast(model.device, dtype):
-            scoring.score_into(
-                folder, planned, scoring.Labels(recipe.label, recipe.seed, changes.condition)
-            )
+    planned = scoring.plan(tasks, request) if recipe.eval_lengths else []
+    for further in recipe.eval.tasks:
+        lengths = further.lengths and sorted(set(further.lengths))
+        planned += scoring.plan(
+            [further.task], replace(request, lengths=lengths, limit=further.limit)
+        )
+    return planned
 
 
 def _save(

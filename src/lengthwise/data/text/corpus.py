@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
@@ -17,6 +17,7 @@ from lengthwise.data.text import splits
 from lengthwise.data.text.documents import TextFiles, Texts, cut
 from lengthwise.data.text.hub import Dataset
 from lengthwise.data.text.rows import Reading
+from lengthwise.data.text.sample import python_manual
 from lengthwise.data.text.shards import Shards, ShardWriter, cached
 from lengthwise.data.text.tokenizer import (
     SMALLEST_VOCABULARY,
@@ -51,9 +52,10 @@ class TextData(ReadingSettings, DataSettings):
     reads_text: ClassVar[bool] = True
     evaluator: ClassVar[str] = "perplexity"
 
-    task: Literal["text"] = "text"
+    task: str = "text"
     paths: Paths = []
     dataset: Dataset | None = None  # read when there are no paths
+    sample: bool = False  # with neither of those, the reference manual that comes with Python
     validation: Paths = []  # scored instead of a held-out part
     holdout: float = Field(default=0.02, gt=0, le=0.5)
     tokenizer: str | None = None  # a folder or a Hub name; None trains one
@@ -85,12 +87,25 @@ class TextData(ReadingSettings, DataSettings):
         self.open()
 
     def prepare(self, start: str | None = None) -> Source:
-        return prepare(self, load_tokenizer(start) if start and not self.tokenizer else None)
+        return self.over(prepare(self, self.inherited_tokenizer(start)))
+
+    def over(self, corpus: "Corpus") -> Source:
+        """The source that these settings make of their tokenised text."""
+        return corpus
+
+    def inherited_tokenizer(self, start: str | None) -> PreTrainedTokenizerBase | None:
+        return load_tokenizer(start) if start and not self.tokenizer else None
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.paths or self.dataset or self.sample)
 
     def open(self) -> tuple[TextFiles | Dataset, TextFiles | None]:
         """The text to train on, and any that is named for validation."""
         reading = Reading(self.column, self.encoding)
         text = TextFiles.find(self.paths, reading) if self.paths else self.dataset
+        if text is None and self.sample:
+            text = TextFiles.find([python_manual()])
         if text is None:
             raise UserError("This recipe trains on text. Pass `data` with a text file or a folder.")
         return text, TextFiles.find(self.validation, reading) if self.validation else None
@@ -125,7 +140,7 @@ def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) ->
     share = 0 if validation_files else data.holdout
     key = f"{text.fingerprint} {share}"
     if tokenizer is None:
-        tokenizer = load_tokenizer(data.tokenizer or _trained_tokenizer(text, share, key, data))
+        tokenizer = _tokenizer(text, share, data)
     encoder = Encoder(tokenizer)
     build = partial(splits.write, text=text, share=share, encoder=encoder)
     folder = cached("shards", (key, encoder.fingerprint), build)
@@ -147,7 +162,15 @@ def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
     return Shards(cached("shards", ("scored", text.fingerprint, encoder.fingerprint), build))
 
 
-def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: TextData) -> str:
+def tokenizer_for(data: TextData) -> PreTrainedTokenizerBase:
+    text, validation_files = data.open()
+    return _tokenizer(text, 0 if validation_files else data.holdout, data)
+
+
+def _tokenizer(text: TextFiles | Dataset, share: float, data: TextData) -> PreTrainedTokenizerBase:
+    if data.tokenizer:
+        return load_tokenizer(data.tokenizer)
+
     def sample() -> Iterable[str]:
         characters = 0
         parts = [text] if isinstance(text, TextFiles) else text.parts()
@@ -164,4 +187,5 @@ def _trained_tokenizer(text: TextFiles | Dataset, share: float, key: str, data: 
         if isinstance(text, TextFiles):
             text.check_unchanged()
 
-    return str(cached("tokenizer", (key, data.vocab_size), build))
+    key = f"{text.fingerprint} {share}", data.vocab_size
+    return load_tokenizer(str(cached("tokenizer", key, build)))

@@ -52,7 +52,8 @@ def _of_ours(model: Any, row: Tensor) -> list[Layer]:
 
 
 def _attended(layer: Layer, mixer: Attention, inputs: Any, outputs: Any) -> None:
-    layer.keys = outputs[1].keys[0]
+    if mixer.window is None:  # A window's state lacks the early keys.
+        layer.keys = outputs[1].keys[0]
 
 
 def _written(layer: Layer, tap: Any, inputs: Any, keys: Tensor) -> None:

@@ -1,0 +1,200 @@
+"""Several corpora and generated sources in one run. Each row comes from one of them, by weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from transformers import PreTrainedTokenizerBase
+
+from lengthwise.config.settings import Settings, validate
+from lengthwise.data.batches import Batch, generator
+from lengthwise.data.source import DataSettings, Source
+from lengthwise.data.table import read_part
+from lengthwise.data.text.corpus import TextData, prepare, tokenizer_for
+from lengthwise.data.text.shards import Shards
+from lengthwise.errors import UserError, suggest
+from lengthwise.tokens import IGNORE
+
+OF_THE_RUN = ("tokenizer", "vocab_size")  # The parts share one tokenizer.
+OF_A_TEXT = ("column", "encoding", "validation", "holdout")
+
+
+class _Weight(Settings):
+    weight: NonNegativeFloat = 1.0
+
+
+class MixtureData(TextData):
+    """A part that reads text and names none of its own takes the run's."""
+
+    mix: dict[str, dict[str, Any]] = Field(min_length=1)  # by name: a weight and a `data` section
+
+    @field_validator("mix")
+    @classmethod
+    def _spelt_out(cls, mix: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """So that a stored recipe keeps its meaning when a default changes."""
+        return {name: _entry(*_read_part(name, given)) for name, given in mix.items()}
+
+    @model_validator(mode="after")
+    def _has_weight(self) -> Self:
+        self.check_mix({})
+        return self
+
+    @property
+    def parts(self) -> dict[str, DataSettings]:
+        return {name: _read_part(name, given)[1] for name, given in self.mix.items()}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: given["weight"] for name, given in self.mix.items()}
+
+    def drawn_from(self) -> set[str]:
+        return {part.task for part in self.parts.values()}
+
+    def check_mix(self, weights: Mapping[str, float]) -> None:
+        for name in weights:
+            if name not in self.mix:
+                raise UserError(f"data.mix has no part {name!r}. {suggest(name, self.mix)}")
+        if not any({**self.weights, **weights}.values()):
+            raise UserError("At least one part of data.mix needs a weight above zero.")
+
+    def check_length(self, length: int) -> None:
+        for part in self.parts.values():
+            part.check_length(length)
+
+    def with_paths(self, paths: list[str]) -> Self:
+        if paths and not any(_shares_text(part) for part in self.parts.values()):
+            raise UserError("No part of data.mix takes the run's text: drop `data`.")
+        mix = {
+            name: _entry(self.weights[name], part.with_paths([]))
+            for name, part in self.parts.items()
+        }
+        return super().with_paths(paths).model_copy(update={"mix": mix})
+
+    def check_inputs(self) -> None:
+        for part in self.parts.values():
+            (self._with_run_text(part) if _shares_text(part) else part).check_inputs()
+
+    def prepare(self, start: str | None = None) -> Source:
+        parts = self.parts
+        texts: dict[str, TextData] = {
+            name: part
+            for name, part in parts.items()
+            if isinstance(part, TextData) and part.has_text
+        }
+        shared = any(map(_shares_text, parts.values()))
+        if not texts and not shared:
+            raise UserError("A mixture needs a part that reads text, as that gives it a tokenizer.")
+        tokenizer = self.inherited_tokenizer(start) or self._tokenizer(
+            [*([self] if shared else []), *texts.values()]
+        )
+        corpora = {name: prepare(part, tokenizer) for name, part in texts.items()}
+        main = prepare(self, tokenizer) if shared else next(iter(corpora.values()))
+        sources = {
+            name: part.over(corpora.get(name, main))
+            if isinstance(part, TextData)
+            else part.prepare()
+            for name, part in parts.items()
+        }
+        held_out = {
+            **(main.held_out if shared else {}),
+            **{name: c.validation for name, c in corpora.items()},
+        }
+        return Mixture(sources, self.weights, tokenizer, held_out)
+
+    def _with_run_text(self, part: DataSettings) -> DataSettings:
+        return part.model_copy(
+            update={key: getattr(self, key) for key in ("paths", "dataset", "sample", *OF_A_TEXT)}
+        )
+
+    def _tokenizer(self, texts: list[TextData]) -> PreTrainedTokenizerBase:
+        """It is trained on the files of all parts, or else on the first part's data set."""
+        first = texts[0].model_copy(update={key: getattr(self, key) for key in OF_THE_RUN})
+        alike = [
+            text for text in texts if (text.column, text.encoding) == (first.column, first.encoding)
+        ]
+        paths = [path for text in alike for path in text.paths] if first.paths else []
+        return tokenizer_for(first.model_copy(update={"paths": paths}))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sources: Mapping[str, Source]
+    weights: Mapping[str, float]
+    tokenizer: PreTrainedTokenizerBase
+    held_out: Mapping[str, Shards]
+
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(source.fingerprint for source in self.sources.values())
+
+    @property
+    def vocab_size(self) -> int:
+        return max(source.vocab_size for source in self.sources.values())
+
+    def reweighted(self, weights: Mapping[str, float]) -> Self:
+        return replace(self, weights={**self.weights, **weights})
+
+    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+        """Each part fills its share of the rows to within one. Row r is row r of that part's batch.
+
+        So the parts that share a text never meet one window twice in an epoch.
+        """
+        names = sorted(self.sources)  # The order of a recipe's keys means nothing.
+        ends = np.cumsum([self.weights[name] for name in names])
+        rng = generator("mix", seed, step)
+        points = rng.permutation((np.arange(rows) + rng.random()) / rows)
+        chosen = torch.from_numpy(np.searchsorted(ends / ends[-1], points, side="right"))
+        parts = [
+            self.sources[names[i]].batch(seed, step, rows, length).rows(chosen == i)
+            for i in chosen.unique().tolist()
+        ]
+        return _joined(parts).rows(chosen.argsort(stable=True).argsort())
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    """The rows of a generated task may have a length of their own. Shorter rows end in pads."""
+    longest = max(part.inputs.shape[1] for part in parts)
+
+    def rows(tensors: list[torch.Tensor], pad: float) -> torch.Tensor:
+        return torch.cat([F.pad(x, (0, longest - x.shape[1]), value=pad) for x in tensors])
+
+    starts = [
+        torch.zeros_like(p.inputs, dtype=torch.bool) if p.starts is None else p.starts
+        for p in parts
+    ]
+    weights = [torch.ones(p.inputs.shape) if p.weights is None else p.weights for p in parts]
+    return Batch(
+        inputs=rows([part.inputs for part in parts], 0),
+        targets=rows([part.targets for part in parts], IGNORE),
+        starts=rows(starts, False),
+        weights=rows(weights, 0),
+    )
+
+
+def _shares_text(part: DataSettings) -> bool:
+    return isinstance(part, TextData) and not part.has_text
+
+
+def _read_part(name: str, given: dict[str, Any]) -> tuple[float, DataSettings]:
+    where = f"data.mix.{name}"
+    if name == "validation" or "mix" in given:
+        raise UserError(f"{where}: a part can be neither called validation nor a mixture itself.")
+    weight = validate(_Weight, {key: given[key] for key in given.keys() & {"weight"}}, where).weight
+    part = read_part({key: value for key, value in given.items() if key != "weight"}, where)
+    for key in given.keys() & _left_to_the_run(part):
+        raise UserError(f"{where}.{key} would have no effect. Set data.{key} instead.")
+    return weight, part
+
+
+def _left_to_the_run(part: DataSettings) -> set[str]:
+    if not isinstance(part, TextData):
+        return set()
+    return {*OF_THE_RUN, *(() if part.has_text else OF_A_TEXT)}
+
+
+def _entry(weight: float, part: DataSettings) -> dict[str, Any]:
+    return {"weight": weight, **part.model_dump(mode="json", exclude=_left_to_the_run(part))}

@@ -1,0 +1,72 @@
+"""bAbI's stories scattered through the user's text, to train on. Only the answers count."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat
+
+from lengthwise.data import babi
+from lengthwise.data.inserts import Insert, TextWithInserts
+from lengthwise.data.source import Source
+from lengthwise.data.text.corpus import Corpus, TextData
+from lengthwise.errors import UserError
+from lengthwise.files import absolute
+
+
+class Stories(TextData):
+    task: Literal["babi"] = "babi"
+    folder: str  # of bAbI's files
+    questions: list[babi.Name] = Field(default=["qa1"], min_length=1)
+    text_weight: NonNegativeFloat = 0.0  # beside 1 for an answer
+
+    def with_paths(self, paths: list[str]) -> Self:
+        return super().with_paths(paths).model_copy(update={"folder": absolute(self.folder)})
+
+    def check_inputs(self) -> None:
+        super().check_inputs()
+        self._read()
+
+    def over(self, corpus: Corpus) -> Source:
+        def encoded(line: babi.Line) -> Insert:
+            prompt, answer = corpus.encoder.encode(
+                [line.prompt, f" {line.answer}." if line.answer else ""]
+            )
+            return Insert(prompt + answer, [0.0] * len(prompt) + [1.0] * len(answer))
+
+        found = self._read()
+        known = {
+            line: encoded(line)
+            for line in {line for kind in found for story in kind for line in story}
+        }
+        kinds = [[[known[line] for line in story] for story in kind] for kind in found]
+        shortest = [np.array([_until_a_question(story) for story in kind]) for kind in kinds]
+
+        def draw(rng: np.random.Generator, length: int) -> list[Insert]:
+            """As much of one story as fits."""
+            kind = int(rng.integers(len(kinds)))
+            if not len(fitting := np.flatnonzero(shortest[kind] <= length)):
+                raise UserError(
+                    f"No story of {self.questions[kind]} fits in {length} tokens. Train on longer "
+                    "rows."
+                )
+            story = kinds[kind][rng.choice(fitting)]
+            ends = np.cumsum([len(insert.tokens) for insert in story])
+            return story[: np.searchsorted(ends, length, side="right")]
+
+        digest = hashlib.sha256(repr(found).encode()).hexdigest()[:24]
+        return TextWithInserts(corpus, draw, self.text_weight, digest)
+
+    def _read(self) -> list[list[babi.Story]]:
+        return [babi.read(Path(self.folder), name, "train") for name in self.questions]
+
+
+def _until_a_question(story: list[Insert]) -> float:
+    """The tokens up to the end of the first answer."""
+    size = 0
+    for insert in story:
+        size += len(insert.tokens)
+        if any(insert.weights):
+            return size
+    return float("inf")

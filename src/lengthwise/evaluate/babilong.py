@@ -1,0 +1,112 @@
+"""After BABILong (arXiv:2406.10149): a bAbI story's facts among other text, then a question."""
+
+import random
+import re
+from functools import partial
+from typing import NamedTuple
+
+from lengthwise.data import babi
+from lengthwise.data.babi import Line
+from lengthwise.errors import UserError
+from lengthwise.evaluate.evaluator import Evaluator, Request, Work
+from lengthwise.evaluate.haystack import Haystack, haystacks
+from lengthwise.progress import track
+from lengthwise.runs import intervals
+from lengthwise.runs.legend import Metric
+from lengthwise.runs.results import Score
+
+TASKS = {f"babilong_{name}": name for name in babi.NAMES}
+LENGTHS = [4096, 16384]  # The longest stories of qa3 have over 2,000 tokens.
+EXAMPLES = 50
+ANSWER_TOKENS = 12
+
+
+class Example(NamedTuple):
+    facts: list[Line]
+    question: Line
+
+
+class Babilong(Evaluator):
+    suites = {"babilong": list(TASKS)}
+    metrics = {
+        "accuracy": Metric(
+            label="Accuracy",
+            better="higher",
+            scale="share",
+            explanation="The share of replies whose first sentence names the answer and no other.",
+        )
+    }
+
+    def tasks(self, request: Request) -> list[str]:
+        return [] if request.tokenizer is None else list(TASKS)
+
+    def plan(self, task: str, request: Request) -> list[Work]:
+        if request.benchmarks is None:
+            raise UserError(f"{task} needs bAbI's files. Pass `benchmarks` with their folder.")
+        found = examples(babi.read(request.benchmarks, TASKS[task], "test"))
+        labels = {str(example.question.answer).lower() for example in found}
+        # Every model and length meets the same ones, and a smaller limit takes the first of them.
+        chosen = random.Random(task).sample(found, len(found))[: request.limit or EXAMPLES]
+        lengths, work = request.lengths or LENGTHS, []
+        request.reader.check_length(max(lengths) + ANSWER_TOKENS)
+        trained = request.data is not None and "babi" in request.data.drawn_from()
+        for condition, haystack in haystacks(
+            request, task, max(lengths), filler=False, worded=False
+        ):
+            for index, example in enumerate(chosen):
+                prompt(haystack, example, min(lengths), index)
+            if trained:
+                condition["trained_on_babi"] = True
+            work.append(Work(condition, partial(score, haystack, task, chosen, labels, lengths)))
+        return work
+
+
+def examples(stories: list[babi.Story]) -> list[Example]:
+    """Each question with the facts before it."""
+    return [
+        Example([fact for fact in story[:place] if fact.answer is None], line)
+        for story in stories
+        for place, line in enumerate(story)
+        if line.answer is not None
+    ]
+
+
+def prompt(haystack: Haystack, example: Example, length: int, index: int) -> list[int]:
+    """The facts keep their order, at depths that are drawn evenly."""
+    draw, reader = random.Random(f"babilong {index}"), haystack.reader
+    depths = sorted(draw.random() for _ in example.facts)
+    needles = [
+        (depth, reader.encode(fact.prompt))
+        for depth, fact in zip(depths, example.facts, strict=True)
+    ]
+    return haystack.hide(
+        reader.opening, needles, reader.encode(example.question.prompt), length, draw.random()
+    )[0]
+
+
+def is_right(reply: str, question: Line, labels: set[str]) -> bool:
+    """A reply may repeat the words of its question."""
+    sentence = re.split(r"[.\n]", reply.strip().lower())[0]
+    named = labels & set(re.findall(r"\w+", sentence))
+    answer = str(question.answer).lower()
+    return named - (set(re.findall(r"\w+", question.text.lower())) - {answer}) == {answer}
+
+
+def score(
+    haystack: Haystack, task: str, chosen: list[Example], labels: set[str], lengths: list[int]
+) -> list[Score]:
+    scores = []
+    with track(task, sum(lengths) * len(chosen)) as advance:
+        for length in lengths:
+            hits = 0
+            for index, example in enumerate(chosen):
+                reply = haystack.reader.answer(
+                    prompt(haystack, example, length, index), ANSWER_TOKENS, ["."]
+                )
+                hits += is_right(reply, example.question, labels)
+                advance(length, f"length {length:,}")
+            figures = intervals.proportion(hits, len(chosen))._asdict()
+            scores.append(
+                Score(task=task, metric="accuracy", length=length, n=len(chosen), **figures)
+            )
+    return scores

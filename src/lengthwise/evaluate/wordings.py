@@ -1,0 +1,87 @@
+"""The sentences of the needle tests. No training source uses any of them."""
+
+from string import Formatter
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from lengthwise.config.settings import Settings
+
+
+class Wording(Settings):
+    """`{kind}` is "number" or "UUID", and `{key}` names the needle.
+
+    A needle is the claim, a space, the value and a full stop. The prompt ends with the question,
+    and then the claim again unless there is a `lead_in`.
+    """
+
+    introduction: str = ""
+    claim: str
+    question: str = ""
+    lead_in: str | None = None
+    # A key is one word of each list, with the joint between them.
+    first_words: list[str] = Field(
+        default=["amber", "brisk", "frozen", "gilded", "hollow", "mossy", "rusty", "velvet"],
+        min_length=2,
+    )
+    second_words: list[str] = Field(
+        default=["anchor", "badger", "comet", "falcon", "glacier", "lantern", "orchid", "walnut"],
+        min_length=2,
+    )
+    joint: str = "-"
+
+    @model_validator(mode="after")
+    def _fields_are_known(self) -> Self:
+        for text in (self.introduction, self.claim, self.question, self.lead_in or ""):
+            for _, name, form, _ in Formatter().parse(text):
+                if name not in (None, "kind", "key") or form:
+                    raise ValueError(f"a wording may hold {{kind}} and {{key}}, got {{{name}}}.")
+        if "{key}" not in self.claim or "{key}" not in (self.lead_in or self.claim) + self.question:
+            raise ValueError("the claim and the end of the prompt must each hold {key}.")
+        if len(set(self.first_words)) < 2 or len(set(self.second_words)) < 2:
+            raise ValueError("each list needs two different words, so that there are four keys.")
+        return self
+
+
+USUAL = "secret"
+WORDINGS = {
+    USUAL: Wording(
+        introduction=(
+            "A secret {kind} is hidden in this text. Remember it, because you will be asked.\n\n"
+        ),
+        claim=" The secret {kind} for {key} is",
+        question="\n\nWhat is the secret {kind} for {key}?",
+    ),
+    "ledger": Wording(
+        introduction="These pages were bound up with some lines of a ledger.\n\n",
+        claim=" Account {key} carries the reference",
+        question="\n\nLook up the account {key}.",
+        first_words=["north", "south", "upper", "lower", "inner", "outer", "old", "new"],
+        second_words=["wharf", "mill", "quarry", "orchard", "forge", "dairy", "kiln", "yard"],
+        joint="/",
+    ),
+    "letter": Wording(
+        claim=" My dear {key} wrote down",
+        question="\n\nI have quite forgotten what {key} wrote. Ah, now I recall it.",
+        first_words=["Agatha", "Barnaby", "Cecily", "Duncan", "Edith", "Felix", "Greta", "Hugo"],
+        second_words=["Ashby", "Blythe", "Crane", "Dunmore", "Ellery", "Frost", "Garrick", "Holt"],
+        joint=" ",
+    ),
+    "config": Wording(
+        introduction="# settings\n",
+        claim="\n{key} =",
+        question="\n\n# print the value of {key}",
+        first_words=["cache", "queue", "server", "client", "backup", "router", "worker", "store"],
+        second_words=["token", "handle", "serial", "digest", "ticket", "nonce", "salt", "tag"],
+        joint="_",
+    ),
+    # The prompt ends in other words than the needle's, as RULER's does.
+    "paraphrase": Wording(
+        introduction=(
+            "A secret {kind} is hidden in this text. Remember it, because you will be asked.\n\n"
+        ),
+        claim=" The secret {kind} for {key} is",
+        question="\n\nWhat is the secret {kind} for {key}?",
+        lead_in=" According to the text above, the {kind} that belongs to {key} would be",
+    ),
+}

@@ -1,0 +1,38 @@
+"""The keys and values of a sliding window of W tokens. Position p lies in slot p mod W."""
+
+import torch
+from torch import Tensor
+
+from lengthwise.nn.pages import Page
+
+
+def positions(count: Tensor, window: int) -> Tensor:
+    """[N, W]: the position in each slot after `count` tokens. An empty slot's is negative."""
+    latest = count[:, None] - 1
+    return latest - (latest - torch.arange(window, device=count.device)) % window
+
+
+def empty(like: Page, window: int) -> Page:
+    return Page(*(x.new_zeros(*x.shape[:2], window, x.shape[3]) for x in like))
+
+
+def written(ring: Page, new: Page, count: Tensor, real: Tensor) -> Page:
+    """A new ring, with the real tokens of `new`, [N, T], after the `count` in this one."""
+    counts = real.cumsum(1)
+    ranks = positions(count + counts[:, -1], ring.size) - count[:, None]  # among the new tokens
+    places = torch.searchsorted(counts, ranks + 1)[:, None, :, None]
+    fresh = (ranks >= 0)[:, None, :, None]
+    return Page(
+        *(
+            torch.where(fresh, x.take_along_dim(places, 2), old)
+            for old, x in zip(ring, new, strict=True)
+        )
+    )
+
+
+def write_token(ring: Page, new: Page, count: Tensor, real: Tensor) -> None:
+    """`written` for one token, in place."""
+    slots = (count % ring.size)[:, None, None, None]
+    for old, x in zip(ring, new, strict=True):
+        index = slots.expand_as(x)
+        old.scatter_(2, index, torch.where(real[:, :, None, None], x, old.gather(2, index)))

@@ -1,0 +1,49 @@
+"""Operations on each token and the few real ones before it, under masks and packing."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lengthwise.ops.packing import Layout, count_sequences, real_lengths
+
+
+def over_history(
+    slide: Callable[[Tensor], Tensor], x: Tensor, history: Tensor | None, past: int, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    """Run `slide` over x, [B, T, C], and return its output with each sequence's new history.
+
+    `slide` maps rows of `past` + T tokens to an output for each of the last T. A history,
+    [N, past, C], holds the latest real tokens, oldest first. None is zeros.
+    """
+    if history is None:
+        history = x.new_zeros(count_sequences(x, layout.cu_seqlens), past, x.shape[2])
+    history = history.to(x.dtype)
+    if layout.mask is None and layout.cu_seqlens is None:
+        rows = torch.cat([history, x], 1)
+        return slide(rows), rows[:, x.shape[1] :].clone()
+    stream, tokens, latest = _compact(x, history, layout)
+    y = slide(stream[None])[0].index_select(0, tokens - past)
+    return y.unflatten(0, x.shape[:2]), stream[latest]
+
+
+def _compact(x: Tensor, history: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Lay out each sequence's history and then its real tokens in one stream.
+
+    Returns the stream, the row of each token in it, and the rows of the new histories.
+    """
+    (batch, length, channels), (sequences, past, _) = x.shape, history.shape
+    flat = torch.arange(batch * length, device=x.device)
+    if layout.cu_seqlens is None:
+        sequence = flat // length
+    else:
+        sequence = torch.bucketize(flat, layout.cu_seqlens[1:].to(flat), right=True)
+    real = torch.ones_like(flat, dtype=torch.bool) if layout.mask is None else layout.mask.flatten()
+    spare = batch * length + sequences * past  # masked tokens go here, after all that is read
+    tokens = torch.where(real, real.cumsum(0) - 1 + (sequence + 1) * past, spare)
+
+    lengths = real_lengths(x, layout.mask, layout.cu_seqlens)
+    latest = ((lengths + past).cumsum(0) - past)[:, None] + torch.arange(past, device=x.device)
+    stream = x.new_zeros(spare + 1, channels)
+    stream.index_add_(0, (latest - lengths[:, None]).flatten(), history.flatten(0, 1))
+    return stream.index_add_(0, tokens, x.flatten(0, 1)), tokens, latest

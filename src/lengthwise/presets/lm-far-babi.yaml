@@ -1,0 +1,20 @@
+# Fine-tunes a run of lm-far on bAbI's stories, scattered through your text.
+version: 1
+model:
+  init_from: runs/lm-far
+data:
+  mix:
+    stories: {task: babi, folder: babi, questions: [qa1, qa2, qa3], weight: 7}
+    echoes: {task: echoes, weight: 1}
+train:
+  steps: 1500
+  batch_size: 8
+  length: 512
+  min_length: 256
+  optimizer: {name: muon, muon_lr: 0.01, lr: 0.003, weight_decay: 0.01}
+  schedule: {warmup: 0.02, decay: 0.7}
+  log_every: 10
+  checkpoint_every: 250
+eval:
+  lengths: [512]
+  limit: 50

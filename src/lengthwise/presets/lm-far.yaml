@@ -1,0 +1,32 @@
+# A hybrid for your own text that trains at 512 tokens, and recalls a fact across a million.
+version: 1
+model:
+  hidden_size: 160
+  intermediate_size: 384
+  layers:
+    - {mixer: gated_deltanet, num_heads: 2, head_dim: 64, expand_v: 1, repeat: 3}
+    - mixer: attention        # only in the last block, so that reading a prompt takes linear time
+      num_heads: 2
+      head_dim: 64
+      positions: none
+      suffix_match: 12
+      key_norm: true
+      log_scale: true
+      recency: true
+  copy_head: true
+data:
+  vocab_size: 4096
+  mix:
+    text: {weight: 1}
+    echoes: {task: echoes, weight: 1}
+train:
+  steps: 1500
+  batch_size: 4
+  length: 512
+  optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
+  schedule: {warmup: 0.02, decay: 0.7}
+  log_every: 10
+  validate_every: 250
+  checkpoint_every: 250
+eval:
+  lengths: [512, 4096]
