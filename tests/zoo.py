@@ -95,7 +95,7 @@ def randomise(module):
 
 def fresh_model(layers, **options):
     if layers == "copying":
-        options = {"copy_head": {"head_dim": 8}, **options}
+        options = {"copy_head": {"head_dim": 8, "horizon": 10}, **options}
     layers = MODELS[layers] if isinstance(layers, str) else layers
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 24}
     return LengthwiseForCausalLM(LengthwiseConfig(layers=layers, **{**sizes, **options}))

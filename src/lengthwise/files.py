@@ -1,5 +1,6 @@
 """Writes that either finish or leave the old content, and reads that name what is damaged."""
 
+import hashlib
 import json
 import os
 import re
@@ -25,7 +26,35 @@ def path_list(given: PathLike | Iterable[PathLike] | None) -> list[str]:
 
 
 def absolute(path: PathLike) -> str:
-    return str(Path(path).expanduser().resolve())
+    """Also of a link that leads to itself, which whoever opens it can then refuse."""
+    return require_unicode(os.path.realpath(Path(path).expanduser()))
+
+
+def require_unicode(text: str) -> str:
+    """Recipes, results and pages are UTF-8, so they cannot hold other bytes."""
+    if re.search("[\ud800-\udfff]", text):
+        raise UserError(f"{text!a:.200} is not valid UTF-8. Rename or retype it.")
+    return text
+
+
+def safe_name(name: str) -> str:
+    """One folder's or file's name for a user's name. Different names stay different."""
+    if (
+        re.fullmatch(r'[^\x00-\x20./\\:*?"<>|][^\x00-\x1f/\\:*?"<>|]*', name)
+        and len(name.encode()) <= 200
+    ):
+        return name
+    return "-".join([*re.findall(r"\w+", name[:40]), short_digest(name)])
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_digest(value: object) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def local_or_named(name: str | None) -> str | None:
@@ -97,11 +126,11 @@ def remove_drafts(folder: Path) -> None:
             draft.unlink()
 
 
-def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
+def parse_object(text: str | bytes, where: object, remedy: str = "") -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
-        raise UserError(f"{where} is not valid JSON: {error}.") from None
+        raise UserError(f"{where} is not valid JSON: {error}.{remedy}") from None
     if not isinstance(value, dict):
         raise UserError(f"{where} must hold a JSON object.")
     return value
@@ -121,4 +150,4 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():
             where = f"{path}, line {number},"
-            yield where, parse_object(line, where)
+            yield where, parse_object(line, where, " Mend or delete that line.")

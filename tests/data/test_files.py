@@ -19,7 +19,7 @@ from pyarrow import parquet
 from lengthwise import UserError, jobs
 from lengthwise.data.text.corpus import TextData, prepare
 from lengthwise.data.text.documents import TextFiles, Texts
-from lengthwise.data.text.rows import Reading
+from lengthwise.data.text.fields import Reading
 from lengthwise.jobs.flags import speaks_in_flags
 from tests import small
 
@@ -187,7 +187,7 @@ def _zip(file):
     ("name", "content", "message"),
     [
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2, is not utf-16"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0", "line 1, is not utf-8"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0", "is a binary file"),
         ("a.tar.gz", packed(_tar), "is an archive"),
         ("a.docx", packed(_zip), "is an archive"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3, is not valid JSON"),
@@ -202,7 +202,7 @@ def _zip(file):
         ("a.csv", 'id,text\n1,"never closed\n2,b', "line 2, is not valid CSV"),
         ("a.parquet", columns()[:-9], "is not a whole Parquet file"),
         ("a.parquet", columns([{"text": 1}]), "row 1, holds 1"),
-        ("a.arrow", b"", "is in Arrow's format"),
+        ("a.arrow", b"", "is not a whole Arrow stream"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )

@@ -1,5 +1,7 @@
 """The copy head, reading a prompt, and passing a state by hand."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +18,9 @@ def test_the_copy_head_follows_its_formula():
     base, head = model.model(x), model.model.copy_head
     (lookup,) = base.lookups
     scores = torch.einsum("hk,hsk->hs", lookup.q[0, :, -1], lookup.stored.joined().keys[0])
-    odds = (lookup.gates[0, :, -1] + head.trust * (scores.logsumexp(1) - 6)).exp()
+    odds = (
+        lookup.gates[0, :, -1] + head.trust * (scores.logsumexp(1) - math.log(30 / 10) - 6)
+    ).exp()
     copied = odds @ scores.softmax(1) @ F.one_hot(x[0], zoo.VOCABULARY).float()
     wanted = (model.lm_head(base.last_hidden_state[0, -1]).softmax(0) + copied) / (1 + odds.sum())
     assert copied.sum() > 0.3
@@ -62,7 +66,7 @@ def test_with_attention_last_the_work_is_linear_in_the_prompt(monkeypatch):
             model.read(tokens(1, length), LengthwiseCache())
         return counter.get_total_flops()
 
-    one, two, five = (operations(1024 * pieces) for pieces in (1, 2, 5))
+    one, two, five = (operations(2048 * pieces) for pieces in (1, 2, 5))
     assert five - two == 3 * (two - one)
 
 

@@ -111,7 +111,7 @@ def test_only_keeps_some_inherited_arms(tmp_path):
         pytest.param("#" * 300_000, "256 KiB", id="long"),
         ("model: &a {layers: [*a]}", "inside what it names"),
         ("name: !!python/object/apply:os.getcwd []", "constructor"),
-        ("version: 2", "Upgrade"),
+        ("version: 3", "Upgrade"),
         ("- a list", "sections"),
         ("", "sections"),
     ],

@@ -26,7 +26,7 @@ def print_scores(scores: Iterable[Score]) -> None:
     plain = Table("task", "metric", "arm", "", box=None, pad_edge=False)
     for heading in ("score", "95% interval", "n"):
         plain.add_column(heading, justify="right")
-    for score in scores:
+    for score in results.told_apart(list(scores)):
         condition = " ".join(f"{key}={value}" for key, value in score.condition.items())
         if score.length is None:
             interval = "" if score.low == score.high else f"{score.low:.3f} to {score.high:.3f}"

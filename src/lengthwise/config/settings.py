@@ -18,12 +18,19 @@ class Settings(BaseModel):
         """YAML reads yes, on and true as flags, and pydantic would take them for 1."""
         settings = check(given)
         for key, value in given.items() if isinstance(given, Mapping) else ():
-            taken = getattr(settings, key)
-            several = isinstance(value, list | tuple) and isinstance(taken, list | tuple)
-            for before, after in zip(value, taken, strict=False) if several else [(value, taken)]:
-                if isinstance(before, bool) and type(after) in (int, float):
-                    raise ValueError(f"{key} takes a number, got {before}.")
+            _refuse_flags(key, value, getattr(settings, key))
         return settings
+
+
+def _refuse_flags(key: str, given: object, taken: object) -> None:
+    if isinstance(given, bool) and type(taken) in (int, float):
+        raise ValueError(f"{key} takes a number, got {given}.")
+    if isinstance(given, list | tuple) and isinstance(taken, list | tuple):
+        for pair in zip(given, taken, strict=False):
+            _refuse_flags(key, *pair)
+    if isinstance(given, Mapping) and isinstance(taken, Mapping):
+        for name, value in given.items():
+            _refuse_flags(f"{key}.{name}", value, taken.get(name))
 
 
 S = TypeVar("S", bound=Settings)

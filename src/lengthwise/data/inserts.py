@@ -47,13 +47,19 @@ class TextWithInserts:
     def held_out(self) -> Mapping[str, Shards]:
         return self.corpus.held_out
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+    @property
+    def summary(self) -> list[str]:
+        return self.corpus.summary
+
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
         rng, encoder = generator("inserts", seed, step), self.corpus.encoder
         tokens, weights = (
             np.empty((rows, length + 1), np.int64),
             np.empty((rows, length + 1), np.float32),
         )
-        for row, window in enumerate(self.corpus.batch(seed, step, rows, length).inputs.numpy()):
+        for row, window in enumerate(
+            self.corpus.batch(seed, step, rows, length, pair).inputs.numpy()
+        ):
             inserts = self.draw(rng, length)
             sizes = [len(insert.tokens) for insert in inserts]
             text = np.resize(

@@ -20,7 +20,7 @@ from lengthwise.errors import UserError, suggest
 from lengthwise.tokens import IGNORE
 
 OF_THE_RUN = ("tokenizer", "vocab_size")  # The parts share one tokenizer.
-OF_A_TEXT = ("column", "encoding", "validation", "holdout")
+OF_A_TEXT = ("column", "encoding", "validation", "holdout", "sampling")
 
 
 class _Weight(Settings):
@@ -74,10 +74,6 @@ class MixtureData(TextData):
         }
         return super().with_paths(paths).model_copy(update={"mix": mix})
 
-    def check_inputs(self) -> None:
-        for part in self.parts.values():
-            (self._with_run_text(part) if _shares_text(part) else part).check_inputs()
-
     def prepare(self, start: str | None = None) -> Source:
         parts = self.parts
         texts: dict[str, TextData] = {
@@ -105,11 +101,6 @@ class MixtureData(TextData):
         }
         return Mixture(sources, self.weights, tokenizer, held_out)
 
-    def _with_run_text(self, part: DataSettings) -> DataSettings:
-        return part.model_copy(
-            update={key: getattr(self, key) for key in ("paths", "dataset", "sample", *OF_A_TEXT)}
-        )
-
     def _tokenizer(self, texts: list[TextData]) -> PreTrainedTokenizerBase:
         """It is trained on the files of all parts, or else on the first part's data set."""
         first = texts[0].model_copy(update={key: getattr(self, key) for key in OF_THE_RUN})
@@ -129,16 +120,26 @@ class Mixture:
 
     @property
     def fingerprint(self) -> str:
-        return " ".join(source.fingerprint for source in self.sources.values())
+        return " ".join(self.sources[name].fingerprint for name in sorted(self.sources))
 
     @property
     def vocab_size(self) -> int:
         return max(source.vocab_size for source in self.sources.values())
 
+    @property
+    def summary(self) -> list[str]:
+        """Parts that share a text share its lines."""
+        texts = dict.fromkeys(tuple(source.summary) for source in self.sources.values())
+        shares = (
+            f"{name} {weight / sum(self.weights.values()):.0%}"
+            for name, weight in self.weights.items()
+        )
+        return [*(line for text in texts for line in text), f"Rows: {', '.join(shares)}."]
+
     def reweighted(self, weights: Mapping[str, float]) -> Self:
         return replace(self, weights={**self.weights, **weights})
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
         """Each part fills its share of the rows to within one. Row r is row r of that part's batch.
 
         So the parts that share a text never meet one window twice in an epoch.
@@ -149,7 +150,7 @@ class Mixture:
         points = rng.permutation((np.arange(rows) + rng.random()) / rows)
         chosen = torch.from_numpy(np.searchsorted(ends / ends[-1], points, side="right"))
         parts = [
-            self.sources[names[i]].batch(seed, step, rows, length).rows(chosen == i)
+            self.sources[names[i]].batch(seed, step, rows, length, pair).rows(chosen == i)
             for i in chosen.unique().tolist()
         ]
         return _joined(parts).rows(chosen.argsort(stable=True).argsort())

@@ -26,8 +26,15 @@ class Source(Protocol):
     def held_out(self) -> Mapping[str, Shards]:
         """Text that is not trained on, by name. Validation takes the first."""
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
-        """A pure function of its arguments, so a resume needs no state of the data."""
+    @property
+    def summary(self) -> list[str]:
+        """A few sentences on what was read."""
+
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
+        """A pure function of its arguments, so a resume needs no state of the data.
+
+        Where lengths vary, `pair` is the sum of those of an even step and the next.
+        """
 
 
 class DataSettings(Settings):
@@ -66,6 +73,11 @@ class DataSettings(Settings):
     def check_length(self, length: int) -> None:
         """Raise a UserError if no row has this length."""
 
+    @property
+    def pairs_lengths(self) -> bool:
+        """Whether drawn lengths must come in pairs of one sum, for an epoch to cover the data."""
+        return False
+
     def check_mix(self, weights: Mapping[str, float]) -> None:
         """Raise a UserError if a phase may not give these weights."""
         raise UserError("A phase changes the weights of data.mix, but there is no data.mix.")
@@ -83,9 +95,6 @@ class DataSettings(Settings):
         if paths:
             raise UserError(f"This recipe trains on the generated task {self.task}: drop `data`.")
         return self
-
-    def check_inputs(self) -> None:
-        """Raise a UserError if what it reads is missing or bad, before any work is done."""
 
     def prepare(self, start: str | None = None) -> Source:
         """`start` is the folder of a model that training goes on from."""

@@ -24,10 +24,6 @@ class Stories(TextData):
     def with_paths(self, paths: list[str]) -> Self:
         return super().with_paths(paths).model_copy(update={"folder": absolute(self.folder)})
 
-    def check_inputs(self) -> None:
-        super().check_inputs()
-        self._read()
-
     def over(self, corpus: Corpus) -> Source:
         def encoded(line: babi.Line) -> Insert:
             prompt, answer = corpus.encoder.encode(

@@ -57,7 +57,9 @@ class Babilong(Evaluator):
                 prompt(haystack, example, min(lengths), index)
             if trained:
                 condition["trained_on_babi"] = True
-            work.append(Work(condition, partial(score, haystack, task, chosen, labels, lengths)))
+            work.append(
+                Work(condition, partial(score, haystack, task, chosen, labels, lengths), data=found)
+            )
         return work
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from lengthwise import hardware
@@ -27,6 +27,13 @@ class Sampling(Settings):
     temperature: NonNegativeFloat
     top_p: float = Field(gt=0, le=1)
     seed: int | None = Field(ge=0, lt=2**63)
+
+    @field_validator("temperature")
+    @classmethod
+    def _does_not_overflow(cls, temperature: float) -> float:
+        if 0 < temperature < 1e-30:
+            raise ValueError("dividing by so little overflows. For the likeliest token, use 0.")
+        return temperature
 
 
 class _Streamer(TextStreamer):
@@ -88,7 +95,7 @@ def continue_text(
 
     with options.applied(model), hardware.autocast(model.device, dtype), torch.random.fork_rng():
         torch.manual_seed(torch.seed() if sampling.seed is None else sampling.seed)
-        tokens = model.generate(
+        tokens = reader.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             streamer=streamer,

@@ -7,15 +7,16 @@ from typing import Any
 from lengthwise.data import DataSettings
 from lengthwise.data.text.corpus import prepare_scored
 from lengthwise.data.text.documents import TextFiles, Texts
-from lengthwise.data.text.rows import Reading
+from lengthwise.data.text.fields import Reading
+from lengthwise.data.text.finding import expand
 from lengthwise.data.text.shards import Shards
-from lengthwise.data.text.tokenizer import Encoder, load_tokenizer
+from lengthwise.data.text.tokenizer import Encoder, has_tokenizer, load_tokenizer
 from lengthwise.errors import UserError
 from lengthwise.evaluate import subject
 from lengthwise.evaluate.evaluator import Request
 from lengthwise.evaluate.lm_eval import suites
 from lengthwise.evaluate.options import EvalOptions
-from lengthwise.files import PathLike, path_list
+from lengthwise.files import PathLike, absolute, path_list
 from lengthwise.models import LengthwiseForCausalLM
 
 Corpora = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
@@ -34,7 +35,7 @@ def request(
     ours = isinstance(model, LengthwiseForCausalLM)
     trained = model.config.training_length if ours else None
     found = Request(model, None, data, trained, benchmarks=local, options=options)
-    if data is None or data.reads_text:
+    if data is None or data.reads_text or has_tokenizer(source):
         found.tokenizer = load_tokenizer(source)
         subject.check_vocabulary(model, found.reader.encoder.vocab_size)
         found.corpora = _tokenised(paths, found.reader.encoder, options, local)
@@ -52,8 +53,8 @@ def _named(data: Corpora) -> dict[str, Path]:
     corpora = {}
     for entry in path_list(data):
         name, equals, path = entry.partition("=")
-        if not equals or Path(entry).exists():
-            name, path = Path(entry).resolve().name, entry
+        if not equals or any(match.exists() for match in expand(Path(entry).expanduser())):
+            name, path = Path(absolute(entry)).name, entry
         if name in corpora:
             raise UserError(f"Two corpora are called {name!r}. Name them: `data` NAME=PATH.")
         corpora[name] = Path(path)

@@ -15,12 +15,16 @@ from lengthwise.evaluate.reader import TextReader
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Condition, Score
 
+MOST_EXAMPLES, MOST_PROMPTS = 10**7, 10**4
+
 
 class Work(NamedTuple):
     """Scoring that has been checked, and has yet to run."""
 
     condition: Condition  # what it adds to each score's
     run: Callable[[], list[Score]]
+    data: object = None  # names what it reads, beyond the request's corpus or task
+    sample: str = ""  # what picks its examples, beyond the limit
 
 
 @dataclass
@@ -43,9 +47,17 @@ class Request:
     def reader(self) -> TextReader:
         return TextReader(self.model, self.tokenizer)
 
+    def check_limit(self, most: int) -> None:
+        """For tasks that make up as many examples as they are asked for."""
+        if self.limit is not None and self.limit > most:
+            raise UserError(
+                f"`limit` is the number of examples to make, and can be {most:,} at most here."
+            )
+
     def task_lengths(self) -> list[int]:
         """The lengths at which to draw the model's own generated task."""
         assert self.data is not None
+        self.check_limit(MOST_EXAMPLES)
         lengths = self.lengths or self.usual_lengths
         for length in lengths:
             self.data.check_length(length)

@@ -10,7 +10,7 @@ import numpy as np
 
 from lengthwise.data.text.shards import Shards
 from lengthwise.errors import UserError
-from lengthwise.evaluate.evaluator import Request
+from lengthwise.evaluate.evaluator import MOST_PROMPTS, Request
 from lengthwise.evaluate.reader import TextReader
 from lengthwise.evaluate.wordings import USUAL, WORDINGS, Wording
 from lengthwise.progress import note
@@ -133,6 +133,7 @@ def haystacks(
 
     `worded` is false for a task that has sentences of its own.
     """
+    request.check_limit(MOST_PROMPTS)
     wording, condition = request.options.wording, Condition()
     if wording != USUAL and worded:
         own = isinstance(wording, Wording)

@@ -54,7 +54,13 @@ class Needles(Evaluator):
             worded=task != VARIABLES,
         ):
             check(haystack, *arguments)
-            work.append(Work(condition, partial(score, haystack, *arguments)))
+            work.append(
+                Work(
+                    condition,
+                    partial(score, haystack, *arguments),
+                    sample=request.options.chosen_depths,
+                )
+            )
         return work
 
 

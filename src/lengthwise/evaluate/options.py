@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from lengthwise.config.settings import Length, Settings
 from lengthwise.data.text.corpus import ReadingSettings
@@ -25,7 +25,8 @@ class Changes(Settings):
     ccq: bool | None = None
     strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
     attention: bool | None = None
-    temperature: PositiveFloat | None = None  # divides the attention scores
+    copy_head: bool | None = None
+    temperature: float | None = Field(default=None, ge=1e-20)  # divides the attention scores
     window: Length | None = None  # the most tokens that any attention block sees
 
     @property
@@ -47,12 +48,17 @@ class Changes(Settings):
             self.temperature or self.window or (self.attention is not None and not _attends(model))
         ):
             raise UserError("This model has no attention layer to change.")
+        copying = model.config.copy_enabled
+        if self.copy_head is not None and model.config.copy_head is None:
+            raise UserError("This model has no copy head to change.")
         if self.ccq is False and self.strength is not None:
             raise UserError("strength has no effect while ccq is off. Set only one of them.")
         if self.ccq is not None:
             model.set_ccq(self.ccq)
         if self.attention is not None:
             model.set_attention(self.attention)
+        if self.copy_head is not None:
+            model.set_copy_head(self.copy_head)
         for layer, (temperature, reach) in layers.items():
             layer.temperature, layer.reach = self.temperature or temperature, self.window or reach
         try:
@@ -62,6 +68,7 @@ class Changes(Settings):
             if self.ccq is not None:
                 model.set_ccq(ccq)
             model.set_attention(attention)
+            model.set_copy_head(copying)
             for layer, (temperature, reach) in layers.items():
                 layer.temperature, layer.reach = temperature, reach
 
@@ -104,6 +111,12 @@ class EvalOptions(Options):
     )
 
     wording: str | Wording = USUAL  # of the needles
+
+    @property
+    def chosen_depths(self) -> str:
+        """In words, unless they are the usual."""
+        usual = self.depths == EvalOptions.model_fields["depths"].default
+        return "" if usual else f"depths {' '.join(f'{depth:g}' for depth in self.depths)}"
 
     @field_validator("wording")
     @classmethod

@@ -74,7 +74,10 @@ class Perplexity(Evaluator):
                 lengths = [longest]
             check(shards, lengths, name)
             run = partial(score, request.reader, shards, lengths, request.limit, name)
-            work.append(Work({"corpus": name}, run))
+            # A limit counts the longest windows, so that length decides which text is scored.
+            reached = max(length for length in lengths if length <= _longest(shards))
+            sample = "" if request.limit is None else f"windows of {reached}"
+            work.append(Work({"corpus": name}, run, sample=sample))
         return work
 
     def validate(

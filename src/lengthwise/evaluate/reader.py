@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from lengthwise.data.text.documents import LONGEST_PIECE, cut
 from lengthwise.data.text.tokenizer import Encoder
@@ -97,7 +98,7 @@ class Reader:
         def stop(so_far: Tensor, scores: object, **_: object) -> Tensor:
             return so_far.new_tensor([finished(so_far[0, len(prompt) :].tolist())]).bool()
 
-        output = self.model.generate(
+        output = self.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=most,
@@ -109,6 +110,18 @@ class Reader:
             **options,
         )
         return list(output[0, len(prompt) :].tolist())
+
+    def generate(self, tokens: Tensor, **options: Any) -> Any:
+        """With these options alone. Of the settings saved with the model, only its tokens count."""
+        saved = self.model.generation_config
+        ids = {
+            name: getattr(saved, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+        }
+        self.model.generation_config = GenerationConfig(**ids)
+        try:
+            return self.model.generate(tokens, **options)
+        finally:
+            self.model.generation_config = saved
 
     @property
     def _head_is_last(self) -> bool:

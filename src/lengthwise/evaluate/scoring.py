@@ -1,7 +1,9 @@
 """From the names of tasks to labelled scores, through the evaluators."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 
@@ -10,13 +12,21 @@ from lengthwise.errors import UserError, suggest
 from lengthwise.evaluate import subject
 from lengthwise.evaluate.evaluator import Evaluator, Request, Work
 from lengthwise.evaluate.table import EVALUATORS
+from lengthwise.files import absolute, short_digest
 from lengthwise.progress import note
 from lengthwise.report import page
 from lengthwise.runs import results
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.results import Condition, Score
 
-Plan = list[tuple[Evaluator, Work]]
+
+class Part(NamedTuple):
+    evaluator: Evaluator
+    work: Work
+    of: dict[str, str]  # its data and its sample
+
+
+Plan = list[Part]
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,19 @@ class Labels:
     arm: str
     seed: int | None
     condition: Condition
+    weights: str
+    dtype: torch.dtype
+
+    def among(self, folder: RunFolder, source: str) -> Self:
+        """A second model called `final` is called `B/final`, after the folder that holds it."""
+        held = {
+            (s.arm, s.of.get("weights"))
+            for s in results.read(folder.results)
+            if s.seed == self.seed
+        }
+        if self.seed is None and (self.arm, self.weights) not in held and self.arm in dict(held):
+            return replace(self, arm=f"{Path(absolute(source)).parent.name}/{self.arm}")
+        return self
 
 
 def plan(names: Iterable[str], request: Request) -> Plan:
@@ -47,17 +70,15 @@ def plan(names: Iterable[str], request: Request) -> Plan:
     if request.options.max_length and all(by_length):
         raise UserError("max_length caps only lm-eval's tasks. These take `lengths`.")
     return [
-        (evaluator, work)
+        Part(evaluator, work, _read_by(work, request))
         for task, evaluator in chosen.items()
         for work in evaluator.plan(task, request)
     ]
 
 
-def score_saved(
-    folder: RunFolder, request: Request, dtype: torch.dtype, planned: Plan, labels: Labels
-) -> list[Score]:
+def score_saved(folder: RunFolder, request: Request, planned: Plan, labels: Labels) -> list[Score]:
     """Score a saved model into a folder, which may be its run's, and rewrite the report there."""
-    model, options = request.model, request.options
+    model, options, dtype = request.model, request.options, labels.dtype
     machine = subject.describe(model, dtype, options.backend)
     with options.applied(model), folder.locked(), hardware.autocast(model.device, dtype):
         if folder.members():
@@ -77,21 +98,41 @@ def score_into(folder: RunFolder, planned: Plan, labels: Labels) -> list[Score]:
     """Add each part's scores to the folder's results as soon as it is done."""
     scores: list[Score] = []
     summaries: dict[tuple[object, ...], Score] = {}
-    for evaluator, work in planned:
-        new = list(_labelled(work, labels, evaluator))
-        known = {score.identity: score for score in [*results.read(folder.results), *new]}
-        means = [_described(s, evaluator) for s in evaluator.summaries([*known.values()], new)]
+    for part in planned:
+        evaluator, new = part.evaluator, list(_labelled(part, labels))
+        known = Score.merged(results.read(folder.results), new)
+        means = [_described(s, evaluator) for s in evaluator.summaries(known, new)]
         results.add(folder.results, [*new, *means])
         scores += new
         summaries |= {mean.identity: mean for mean in means}
     return [*scores, *summaries.values()]
 
 
-def _labelled(work: Work, labels: Labels, evaluator: Evaluator) -> Iterator[Score]:
-    for score in work.run():
-        condition = {**work.condition, **labels.condition, **score.condition}
-        named = {"arm": labels.arm, "seed": labels.seed, "condition": condition}
-        yield _described(score.model_copy(update=named), evaluator)
+def _read_by(work: Work, request: Request) -> dict[str, str]:
+    corpus = request.corpora.get(str(work.condition.get("corpus")))
+    generated = request.data is not None and not request.data.reads_text and work.data is None
+    task = (
+        request.data.model_dump(mode="json", exclude={"queries"})
+        if request.data and generated
+        else None
+    )
+    limit = "" if request.limit is None else f"limit {request.limit}"
+    return {
+        "data": short_digest([corpus and corpus.origin, None if corpus else task, work.data]),
+        "sample": ", ".join(filter(None, [limit, work.sample])) or "whole",
+    }
+
+
+def _labelled(part: Part, labels: Labels) -> Iterator[Score]:
+    of = {
+        "weights": labels.weights,
+        **part.of,
+        "settings": str(labels.dtype).removeprefix("torch."),
+    }
+    for score in part.work.run():
+        condition = {**part.work.condition, **labels.condition, **score.condition}
+        named = {"arm": labels.arm, "seed": labels.seed, "condition": condition, "of": of}
+        yield _described(score.model_copy(update=named), part.evaluator)
 
 
 def _described(score: Score, evaluator: Evaluator) -> Score:

@@ -1,5 +1,8 @@
 """The model under test: opening it, and saying what it runs on."""
 
+import hashlib
+import json
+import re
 from typing import Any
 
 import torch
@@ -12,6 +15,9 @@ from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.models.saved import load_causal_lm
 from lengthwise.ops.backends import dispatch
 from lengthwise.ops.backends.native import builds
+
+# Keys of a config that say where a model came from, or how it is called.
+DESCRIPTIVE = re.compile(r"_.*|.*_version|architectures|(torch_)?dtype|use_cache|training_length")
 
 
 def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -57,3 +63,13 @@ def check_vocabulary(model: Any, needed: int) -> None:
             f"The data has {needed:,} kinds of token, but the model only "
             f"{size:,}. Use the tokenizer or task that it was trained with."
         )
+
+
+def digest(model: Any) -> str:
+    """Names a model by its weights, and by the settings of its config that move its logits."""
+    config = model.config.to_dict()
+    own = {key: value for key, value in config.items() if not DESCRIPTIVE.fullmatch(key)}
+    total = hashlib.sha256(json.dumps(own, sort_keys=True, default=str).encode())
+    for _, x in sorted(model.state_dict().items()):
+        total.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return total.hexdigest()[:10]

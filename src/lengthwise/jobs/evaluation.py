@@ -10,7 +10,7 @@ from lengthwise.evaluate import corpora, scoring, subject
 from lengthwise.evaluate.corpora import Corpora
 from lengthwise.evaluate.options import EvalOptions
 from lengthwise.extensions import import_files
-from lengthwise.files import PathLike, path_list
+from lengthwise.files import PathLike, absolute, path_list
 from lengthwise.jobs.flags import speaks_in_flags
 from lengthwise.models.saved import locate
 from lengthwise.recipe.eval_section import EvalSettings
@@ -69,8 +69,7 @@ def evaluate(
         ([tasks] if isinstance(tasks, str) else list(tasks)) or [default], request
     )
 
-    arm, seed = (recipe.label, recipe.seed) if recipe else (Path(source).name, None)
-    folder = RunFolder(out or (run.path if recipe else Path("runs", f"eval-{arm}")))
-    return scoring.score_saved(
-        folder, request, dtype, planned, scoring.Labels(arm, seed, options.condition)
-    )
+    arm, seed = (recipe.label, recipe.seed) if recipe else (Path(absolute(source)).name, None)
+    folder = run if recipe and out is None else RunFolder.chosen(out, f"eval-{arm}")
+    labels = scoring.Labels(arm, seed, options.condition, subject.digest(net), dtype)
+    return scoring.score_saved(folder, request, planned, labels.among(folder, source))

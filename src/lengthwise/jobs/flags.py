@@ -1,11 +1,13 @@
 """Errors write an argument as `out` and a setting as `key=value`. Jobs spell those as flags."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from lengthwise.errors import StudyError, UserError
+from lengthwise.files import require_unicode
 
 FLAGS = {
     **{name: f"--{name}" for name in ("benchmarks", "data", "lengths", "limit", "out", "recipe")},
@@ -29,6 +31,10 @@ def speaks_in_flags(job: Callable[P, R]) -> Callable[P, R]:
     @wraps(job)
     def run(*args: P.args, **named: P.kwargs) -> R:
         try:
+            for value in (*args, *named.values()):
+                for part in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(part, str | os.PathLike):
+                        require_unicode(os.fspath(part))
             return job(*args, **named)
         except (UserError, StudyError) as error:
             error.args = (in_flags(str(error)),)

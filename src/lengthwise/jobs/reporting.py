@@ -5,10 +5,12 @@ from pathlib import Path
 
 from lengthwise.errors import UserError
 from lengthwise.files import PathLike, path_list
+from lengthwise.jobs.flags import speaks_in_flags
 from lengthwise.report.page import write
 from lengthwise.runs.folder import RunFolder
 
 
+@speaks_in_flags
 def report(
     folders: PathLike | Iterable[PathLike],
     *,

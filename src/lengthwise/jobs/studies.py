@@ -40,7 +40,7 @@ def study(
     """
     patterns = [arms] if isinstance(arms, str) else list(arms)
     recipes = members(recipe, patterns, Overrides(data, steps, seed, changes or {}, imports))
-    top = RunFolder(Path("runs", recipes[0].name) if out is None else out)
+    top = RunFolder.chosen(out, recipes[0].name)
     run_study(recipes, top, workers)
     return top.path
 

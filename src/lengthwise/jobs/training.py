@@ -39,6 +39,6 @@ def train(
     """
     resolved = load(recipe, Overrides(data, steps, seed, changes or {}, imports))
     name = "-".join(filter(None, [resolved.name, resolved.arm]))
-    folder = RunFolder(Path("runs", name) if out is None else out)
+    folder = RunFolder.chosen(out, name)
     run.train(resolved, folder)
     return folder.path

@@ -13,17 +13,18 @@ from lengthwise import hardware
 from lengthwise.errors import UserError
 from lengthwise.models import inputs
 from lengthwise.models.base import LengthwisePreTrainedModel
-from lengthwise.models.blocks import build_stack
+from lengthwise.models.blocks import absorbed, build_stack
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.nn import CCQ
 from lengthwise.nn.basics import Embedding, RMSNorm
 from lengthwise.nn.copying import CopyHead
 from lengthwise.nn.mixer import Call
+from lengthwise.nn.shortcuts import bypassable
 from lengthwise.ops import checks
 from lengthwise.ops.packing import count_sequences
 
-PROMPT_PIECE = 1024  # tokens of each row that `read` takes at a time
+PROMPT_PIECE = 2048  # tokens of each row that `read` takes at a time
 
 
 @dataclass
@@ -31,6 +32,7 @@ class BackboneOutput(BaseModelOutputWithPast):
     lookups: Any = None  # what the copy head may copy, if the model has one
 
 
+@bypassable
 class LengthwiseModel(LengthwisePreTrainedModel):
     """The model without its output head. Its arguments are those of `LengthwiseForCausalLM`."""
 
@@ -107,7 +109,8 @@ class LengthwiseModel(LengthwisePreTrainedModel):
 
     @property
     def copies(self) -> bool:
-        return self.copy_head is not None and self.config.attention_enabled
+        config = self.config
+        return self.copy_head is not None and config.attention_enabled and config.copy_enabled
 
     @torch.no_grad()
     def read(
@@ -126,7 +129,7 @@ class LengthwiseModel(LengthwisePreTrainedModel):
                 for layer, state in zip(layers[:-1], before, strict=False):
                     x, state = layer(x, state, mask, None)
                     after.append(state)
-                after.append(layers[-1].absorb(x, before[-1], mask))
+                after.append(absorbed(layers[-1], x, before[-1], mask))
                 if self.copies:
                     self._look_up(x, None, ids, cache, mask, None)
                 self._advance(cache, after, ids.shape[1])
@@ -160,6 +163,8 @@ class LengthwiseModel(LengthwisePreTrainedModel):
             raise ValueError("cache belongs to a model with a different number of layers")
         if cache.attention != self.config.attention_enabled:
             raise ValueError("Attention was switched after this cache was filled: start afresh")
+        if cache.length and self.copies != (cache.copying is not None):
+            raise ValueError("The copy head was switched after this cache was filled: start afresh")
         if x.shape[1] == 0:
             raise ValueError("x must hold at least one token")
         if cache.batch_size not in (0, sequences := checks.sequences(cu_seqlens, x)):

@@ -103,6 +103,12 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         for layer in layers:
             layer.absent = not enabled
 
+    def set_copy_head(self, enabled: bool) -> None:
+        """Leave the copy head out, or bring it back. A saved model remembers the switch."""
+        if not enabled and self.config.copy_head is None:
+            raise UserError("This model has no copy head to switch off.")
+        self.config.copy_enabled = enabled
+
     def set_backend(self, backend: BackendName | None) -> None:
         """Run every op on this backend; None picks the fastest. It is not saved."""
         check_name(backend)

@@ -10,8 +10,10 @@ from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.layers import Entry, build_mixer, is_ours, unrolled
 from lengthwise.nn.basics import Linear, RMSNorm, SwiGLU, projections_start_at
 from lengthwise.nn.mixer import Mixer
+from lengthwise.nn.shortcuts import bypassable, is_plain
 
 
+@bypassable
 class Block(nn.Module):
     """x + mixer(norm(x)), then x + mlp(norm(x)). Any mixer is `attn`, as in FLA's checkpoints."""
 
@@ -89,6 +91,7 @@ def _started_mixer(entry: Entry, config: LengthwiseConfig) -> Mixer[Any]:
     return mixer
 
 
+@bypassable
 class Parallel(nn.Module):
     """The sum of several stacks that all read the same input. An absent one adds nothing."""
 
@@ -119,8 +122,15 @@ class Parallel(nn.Module):
             for layer, start in zip(layers[:-1], before, strict=False):
                 y, after = layer(y, start, mask, None)
                 own.append(after)
-            states.append([*own, layers[-1].absorb(y, before[-1], mask)])
+            states.append([*own, absorbed(layers[-1], y, before[-1], mask)])
         return states
+
+
+def absorbed(layer: Any, x: Tensor, state: Any, mask: Tensor | None) -> Any:
+    """A layer's state after x. One that a user has changed is called as usual."""
+    if is_plain(layer) and (isinstance(layer, Parallel) or isinstance(layer.attn, Mixer)):
+        return layer.absorb(x, state, mask)
+    return layer(x, state, mask, None)[1]
 
 
 def _absent(part: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from lengthwise.nn.copying import CopyHead
 from lengthwise.nn.shortcuts import is_plain
 from lengthwise.ops.precision import widen
 from lengthwise.tokens import IGNORE
-from lengthwise.torch_private import has_hooks, is_traced, is_transformed
+from lengthwise.torch_private import has_hooks, is_traced
 
 # From this vocabulary size on, a training call with labels does not build its logits.
 LARGE_VOCABULARY = 16384
@@ -174,23 +174,20 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         return self.model.copy_head
 
     def _unneeded(self, input_ids: Tensor, logits_to_keep: int | Tensor) -> int:
-        """How many first tokens of a long prompt need no output. A hook must see them all."""
+        """How many first tokens of a long prompt need no output. A user's code must see all."""
         if torch.is_grad_enabled() or is_traced() or not isinstance(logits_to_keep, int):
             return 0
         skipped = input_ids.shape[1] - logits_to_keep
         if logits_to_keep < 1 or skipped < PROMPT_PIECE:
             return 0
-        return 0 if any(map(has_hooks, self.model.modules())) else skipped
+        return (
+            skipped if is_plain(self.model) and not any(map(has_hooks, self.model.modules())) else 0
+        )
 
     def _loss(self, base: Any, logits: Tensor | None, targets: Tensor, shares: Tensor) -> Tensor:
         hidden, lookups = base.last_hidden_state, base.lookups
         # A head with an adapter or a hook is more than its weight, so it has to be called.
-        if (
-            logits is None
-            and is_plain(self.lm_head)
-            and self.lm_head.bias is None
-            and not is_transformed()
-        ):
+        if logits is None and is_plain(self.lm_head) and self.lm_head.bias is None:
             weight, backend = self.lm_head.weight, self.model.norm.backend
             if lookups is None:
                 return summed_loss(hidden, weight, targets, shares, backend)

@@ -14,7 +14,7 @@ from lengthwise.errors import UserError, check_version, suggest
 from lengthwise.models.layers import blocks, check_layers
 from lengthwise.nn.basics import INIT_STD
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # What transformers and its ecosystem pass to a config besides its declared fields.
 _FRAMEWORK_KEYS = {
@@ -29,6 +29,7 @@ class CopySettings(Settings):
     num_heads: Size = 2
     head_dim: Size = 32
     suffix_match: Size = 4
+    horizon: Size = 512
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -59,6 +60,7 @@ class _Fields(Architecture):
     vocab_size: PositiveInt
     ccq_enabled: bool
     attention_enabled: bool
+    copy_enabled: bool
     training_length: PositiveInt | None
 
 
@@ -74,6 +76,7 @@ class LengthwiseConfig(PreTrainedConfig):
             the sequence into the prediction, and counts as attention.
         ccq_enabled: False runs a CCQ model with the correction off.
         attention_enabled: False skips every attention block, as in delayed attention training.
+        copy_enabled: False leaves the copy head out.
         training_length: The longest sequence in training. It limits nothing; reports mark it.
     """
 
@@ -94,6 +97,7 @@ class LengthwiseConfig(PreTrainedConfig):
         copy_head: bool | Mapping[str, int] | None = None,
         ccq_enabled: bool = True,
         attention_enabled: bool = True,
+        copy_enabled: bool = True,
         training_length: int | None = None,
         use_cache: bool = True,
         bos_token_id: int | None = None,
@@ -117,6 +121,7 @@ class LengthwiseConfig(PreTrainedConfig):
             "copy_head": copy_head,
             "ccq_enabled": ccq_enabled,
             "attention_enabled": attention_enabled,
+            "copy_enabled": copy_enabled,
             "training_length": training_length,
         }
         fields = validate(_Fields, given)
@@ -130,6 +135,7 @@ class LengthwiseConfig(PreTrainedConfig):
         self.init_std, self.embedding_std = fields.init_std, fields.embedding_std
         self.ccq_enabled, self.training_length = fields.ccq_enabled, fields.training_length
         self.attention_enabled, self.use_cache = fields.attention_enabled, use_cache
+        self.copy_enabled = fields.copy_enabled
         self.bos_token_id, self.eos_token_id = bos_token_id, eos_token_id
         self.pad_token_id = pad_token_id
         super().__init__(**kwargs)

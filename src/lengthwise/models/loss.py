@@ -10,6 +10,7 @@ from lengthwise.ops.backends.dispatch import BackendName
 from lengthwise.ops.layers import add_product, cross_entropy, linear
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 from lengthwise.tokens import IGNORE
+from lengthwise.torch_private import is_transformed
 
 
 def rows_per_block(vocab_size: int, device: torch.device) -> int:
@@ -58,6 +59,8 @@ def summed_loss(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     track = torch.is_grad_enabled()
     with no_autocast(hidden):
+        if not torch.compiler.is_compiling() and is_transformed():
+            return _formula(hidden, weight, copied, shares, targets)
         loss: Tensor = _BlockedLoss.apply(
             hidden, weight, copied, shares, targets, dtype, track, backend
         )  # type: ignore[no-untyped-call]

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
 from lengthwise.errors import UserError, first_line
@@ -42,7 +44,7 @@ def load_causal_lm(source: str, only_ours: bool = False) -> Any:
         ours = kind == LengthwiseConfig.model_type
         if only_ours and not ours:
             raise UserError(f"{source} is a {kind!r} model, not one of Lengthwise or FLA.")
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _loader(kind).from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
     except UserError:
@@ -55,3 +57,12 @@ def load_causal_lm(source: str, only_ours: bool = False) -> Any:
     if odd := sorted({*info["missing_keys"], *(info["unexpected_keys"] if ours else ())}):
         raise UserError(f"The weights in {source} do not fit its config, for example {odd[0]}.")
     return model
+
+
+def _loader(kind: str | None) -> Any:
+    """Importing FLA puts its own GPU models in the place of transformers', such as Mamba2."""
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not CONFIG_MAPPING[kind].__module__.startswith(
+        "transformers."
+    ):
+        return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
+    return AutoModelForCausalLM

@@ -5,7 +5,9 @@ With p the output head's distribution, the model predicts
 
     (p + Σₕ exp(zₕ) aₕ) / (1 + Σₕ exp(zₕ)),      zₕ = wₕ · hidden + bₕ + cₕ · log Σ exp(scores).
 
-The last term is the evidence for a copy. It grows with the number of matches, as a count does.
+The last term is the evidence for a copy, and grows with the number of matches. Chance alone gives
+a long text more of them than training ever showed. So past a horizon, the sum is scaled down to
+that many tokens' worth.
 """
 
 from dataclasses import dataclass
@@ -46,6 +48,7 @@ class Lookup(NamedTuple):
     q: Tensor  # [N, H, T, K]
     gates: Tensor  # [N, H, T]: z without the evidence
     stored: Pages
+    excess: Tensor  # [N or 1, 1, T]: the log of how many horizons each token sees, or 0
 
 
 class CopyHead(nn.Module):
@@ -53,14 +56,20 @@ class CopyHead(nn.Module):
 
     Args:
         suffix_match: The tokens that a match starts out by comparing, as in `Attention`.
+        horizon: One to three times the training length.
     """
 
     def __init__(
-        self, hidden_size: int, num_heads: int = 2, head_dim: int = 32, suffix_match: int = 4
+        self,
+        hidden_size: int,
+        num_heads: int = 2,
+        head_dim: int = 32,
+        suffix_match: int = 4,
+        horizon: int = 512,
     ) -> None:
         super().__init__()
-        require_positive(num_heads=num_heads, head_dim=head_dim)
-        self.num_heads, self.head_dim = num_heads, head_dim
+        require_positive(num_heads=num_heads, head_dim=head_dim, horizon=horizon)
+        self.num_heads, self.head_dim, self.horizon = num_heads, head_dim, horizon
         self.q_proj = Linear(hidden_size, num_heads * head_dim)
         self.q_proj.init_std = (3 * hidden_size) ** -0.5
         self.k_proj = Linear(hidden_size, num_heads * head_dim)
@@ -111,7 +120,12 @@ class CopyHead(nn.Module):
         """The model's log-probabilities, given the output head's logits at the `kept` positions."""
         last_only = isinstance(kept, slice) and len(lookups) == 1
         if last_only:
-            lookups = [s._replace(q=s.q[:, :, kept], gates=s.gates[:, :, kept]) for s in lookups]
+            lookups = [
+                s._replace(
+                    q=s.q[:, :, kept], gates=s.gates[:, :, kept], excess=s.excess[:, :, kept]
+                )
+                for s in lookups
+            ]
         parts = [self._copied(lookup, None, logits.shape[-1]) for lookup in lookups]
         copied, log_total = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         if not last_only:
@@ -144,7 +158,12 @@ class CopyHead(nn.Module):
         late = split_heads(self.late_q_proj(hidden), self.num_heads)
         q = (q * QUERY_GAIN + late * self.head_dim**0.5) / self.head_dim
         gates = widen(self.gate_proj(hidden)) + self.bias
-        return Lookup(q.transpose(1, 2), gates.mT, stored), CopyState(stored, suffix)
+        if stored.real is None:
+            seen = torch.arange(stored.size - q.shape[1], stored.size, device=q.device)[None] + 1
+        else:
+            seen = stored.real.cumsum(1)[:, -q.shape[1] :]
+        excess = (seen.to(gates.dtype) / self.horizon).clamp(min=1).log()[:, None]
+        return Lookup(q.transpose(1, 2), gates.mT, stored, excess), CopyState(stored, suffix)
 
     def _copied(self, lookup: Lookup, targets: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
         """`odds` for one lookup: [N, T, 1] of the targets, or without them [N, T, size] of all."""
@@ -161,7 +180,7 @@ class CopyHead(nn.Module):
                 share = (weights * (ids == targets[:, None, :, None])).sum(-1, keepdim=True)
             sums.add(share, weights, highest)
         assert sums.highest is not None
-        evidence = sums.highest + sums.mass.log() - USUAL_EVIDENCE
+        evidence = sums.highest + sums.mass.log() - lookup.excess[..., None] - USUAL_EVIDENCE
         z = lookup.gates[..., None] + self.trust[:, None, None] * evidence
         top = z.detach().amax(1)
         copied = (sums.total * ((z - top[:, None]).exp() / sums.mass)).sum(1)

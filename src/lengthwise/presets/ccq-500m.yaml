@@ -2,7 +2,7 @@
 #
 # "paper" marks what the paper gives. "inferred" marks what follows from its parameter counts and
 # state sizes. Everything else is our choice.
-version: 1
+version: 2
 model:
   hidden_size: 1024                       # paper
   layers:

@@ -2,7 +2,7 @@
 #
 # The task is meant to suit CCQ: two decoy pairs fill most of a row, so their keys share a few
 # directions, and 16 needles load heads of 32 channels. It was chosen on seed 100.
-version: 1
+version: 2
 model:
   hidden_size: 64
   init_std: 0.06

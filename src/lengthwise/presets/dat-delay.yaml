@@ -1,7 +1,7 @@
 # Is it the delay, or the extra training? The Hybrid Block, with attention joining at four steps.
 #
 # Every arm takes 10,000 steps, at the same rate at each step.
-version: 1
+version: 2
 extends: dat-small
 study:
   only: [delay-0, delay-1000, delay-2500, delay-4500]

@@ -1,5 +1,5 @@
 # A hybrid that trains on 25 key-value pairs, and sums and recalls among 1,000.
-version: 1
+version: 2
 model:
   hidden_size: 96
   init_std: 0.06

@@ -2,7 +2,7 @@
 #
 # A delayed arm has attention off in the first phase, and ends that phase once it can sum. Both arms
 # take the same number of steps.
-version: 1
+version: 2
 model:
   hidden_size: 96
   intermediate_size: 96

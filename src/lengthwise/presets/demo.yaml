@@ -1,5 +1,5 @@
 # A needle found far past the training length, and both methods beside their controls.
-version: 1
+version: 2
 extends: dat-small
 train:
   steps: 8000

@@ -1,5 +1,5 @@
 # Do CCQ and the delay add up? Gated DeltaNet plus attention, on the joint task and on your text.
-version: 1
+version: 2
 model:
   hidden_size: 64
   intermediate_size: 64

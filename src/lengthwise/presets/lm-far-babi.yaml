@@ -1,5 +1,5 @@
 # Fine-tunes a run of lm-far on bAbI's stories, scattered through your text.
-version: 1
+version: 2
 model:
   init_from: runs/lm-far
 data:

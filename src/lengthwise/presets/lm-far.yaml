@@ -1,5 +1,5 @@
 # A hybrid for your own text that trains at 512 tokens, and recalls a fact across a million.
-version: 1
+version: 2
 model:
   hidden_size: 160
   intermediate_size: 384
@@ -13,20 +13,26 @@ model:
       key_norm: true
       log_scale: true
       recency: true
-  copy_head: true
+  copy_head: {horizon: 1536}
 data:
   vocab_size: 4096
   mix:
     text: {weight: 1}
-    echoes: {task: echoes, weight: 1}
+    echoes: {task: echoes, weight: 1, longest_string: 40}
 train:
-  steps: 1500
+  steps: 2100
   batch_size: 4
   length: 512
   optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
   schedule: {warmup: 0.02, decay: 0.7}
+  phases:
+    # With the copy head on from the start, attention leaves recall to it, and far needles are lost.
+    - {name: recall, steps: 1350, copy_head: false}
+    - {name: copying}
   log_every: 10
   validate_every: 250
   checkpoint_every: 250
 eval:
   lengths: [512, 4096]
+  limit: 16
+  tasks: [{task: niah_single_2, lengths: [512, 8192, 65536], limit: 1}]

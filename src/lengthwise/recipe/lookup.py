@@ -12,7 +12,7 @@ from lengthwise.errors import UserError, check_version
 from lengthwise.files import PathLike, absolute
 from lengthwise.runs.folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LONGEST_CHAIN = 16  # of recipes that extend one another
 
 
@@ -69,6 +69,7 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, 
     check_version(values.get("version", FORMAT_VERSION), FORMAT_VERSION, path)
     if "imports" in values:
         values["imports"] = _beside(path, values["imports"])
+    _migrate(values)
     parent = values.pop("extends", None)
     yield path, values
     if parent is None:
@@ -79,6 +80,21 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, 
     yield from _chain(
         beside if beside.is_file() else presets.path(parent), (*children, path.resolve())
     )
+
+
+def _migrate(values: dict[str, Any]) -> None:
+    """A run of version 1 held its text out, and cut it into rows, by the first method.
+
+    A recipe that a run wrote is known by its `arm`, which it has even where that is null.
+    """
+    data, of_a_run = values.get("data"), "arm" in values
+    if (
+        values.pop("version", FORMAT_VERSION) == 1
+        and of_a_run
+        and isinstance(data, dict)
+        and "holdout" in data
+    ):
+        data.setdefault("sampling", 1)
 
 
 def _beside(recipe: Path, files: object) -> list[str]:

@@ -94,6 +94,7 @@ class Phase(Settings):
     steps: PositiveInt | None = None  # the last phase may leave it out, and takes the rest
     until: Goal | None = None  # ends the phase before its steps are used up
     attention: bool = True
+    copy_head: bool = True  # False leaves it out, so that the layers have to recall by themselves
     curriculum: bool = True  # False trains at the full length, however far the curriculum is
     freeze: list[str] = []  # names of mixers, or patterns of parameter names
     mix: dict[str, NonNegativeFloat] = {}  # other weights for parts of data.mix

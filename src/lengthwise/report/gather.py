@@ -1,6 +1,6 @@
 """Reads folders into runs, and sorts their scores into the panels of a page."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -105,10 +105,11 @@ def read_runs(paths: list[Path]) -> list[Run]:
 
 def arm_names(runs: list[Run]) -> dict[Path, str]:
     """What to put after the arm's name, for runs that would otherwise pass for one another."""
-    seen: dict[tuple[str, object], list[Run]] = defaultdict(list)
-    for run in runs:
-        seen[run.arm, run.info.get("seed")].append(run)
-    clashing = {arm for (arm, _), same in seen.items() if len(same) > 1}
+    seeds = Counter((run.arm, run.info.get("seed")) for run in runs)
+    clashing = {arm for (arm, _), count in seeds.items() if count > 1}
+    # Seeds are averaged only if they trained alike, as far as their folders say.
+    origins = {(run.arm, str(run.info["origin"])) for run in runs if "origin" in run.info}
+    clashing |= {arm for arm, count in Counter(arm for arm, _ in origins).items() if count > 1}
     homes = {run.folder.path: run.folder.path.resolve() for run in runs if run.arm in clashing}
     # The seeds of one study's arm still belong together.
     homes = {k: p.parents[1] if p.name.startswith("seed-") else p for k, p in homes.items()}
@@ -119,7 +120,13 @@ def arm_names(runs: list[Run]) -> dict[Path, str]:
 
 def named_scores(runs: list[Run]) -> Iterator[tuple[str, Run, Score]]:
     suffixes = arm_names(runs)
-    return ((s.arm + suffixes[run.folder.path], run, s) for run in runs for s in run.scores)
+    pairs = [
+        (run, s.model_copy(update={"arm": s.arm + suffixes[run.folder.path]}))
+        for run in runs
+        for s in run.scores
+    ]
+    shown = results.told_apart([score for _, score in pairs])
+    return ((score.arm, run, score) for (run, _), score in zip(pairs, shown, strict=True))
 
 
 def panels(runs: list[Run]) -> list[Panel]:

@@ -2,13 +2,13 @@
 
 import re
 from base64 import b64encode
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import timedelta
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from lengthwise.files import write_text
+from lengthwise.files import short_digest, write_text
 from lengthwise.report import charts, grids
 from lengthwise.report.gather import Run, arm_names, panels, read_runs
 from lengthwise.runs.folder import RunFolder
@@ -23,16 +23,16 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
     arms = [name for name, _ in named] + [arm for panel in found for arm, _ in panel.lines]
     look = charts.looks(list(dict.fromkeys(arms)))
 
-    sections, maps, figures = defaultdict(list), defaultdict(list), {}
+    sections, maps, figures = defaultdict(list), defaultdict(list), []
     for panel in found:
         chart = charts.score_chart(panel, look)
         sections[panel.task].append((panel, chart))
-        figures[_file_name(panel.task, panel.metric, panel.setting)] = chart
+        figures.append(((panel.task, panel.metric, panel.setting), chart))
     for grid in grids.heat_maps(runs):
         chart = charts.heat_map(grid)
         sections.setdefault(grid.task, [])
         maps[grid.task].append((grid, chart))
-        figures[_file_name(grid.task, grid.title.lower(), grid.setting)] = chart
+        figures.append(((grid.task, grid.title.lower(), grid.setting), chart))
     # Losses on different tasks do not belong on one axis.
     by_task: dict[str, list[tuple[str, Run]]] = defaultdict(list)
     for name, run in named:
@@ -56,7 +56,7 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
         tables=grids.tables(runs),
         curves=curves,
     )
-    return page, figures
+    return page, _by_file_name(figures)
 
 
 def write(paths: list[Path], page: Path, figures: Path | None = None) -> Path:
@@ -73,8 +73,17 @@ def update(folder: RunFolder) -> Path:
     return write([folder.path], folder.report)
 
 
-def _file_name(*parts: str) -> str:
-    return "-".join(re.findall(r"\w+", " ".join(parts)))
+def _by_file_name(figures: list[tuple[tuple[str, str, str], str]]) -> dict[str, str]:
+    """Titles whose words are the same, such as C and C++, are told apart by a digest."""
+    names = [
+        "-".join(re.findall(r"\w+", " ".join(title))).encode()[:200].decode(errors="ignore")
+        for title, _ in figures
+    ]
+    uses = Counter(name.casefold() for name in names)
+    return {
+        name if uses[name.casefold()] == 1 else f"{name}-{short_digest(title)}": svg
+        for name, (title, svg) in zip(names, figures, strict=True)
+    }
 
 
 def _image(svg: str) -> str:

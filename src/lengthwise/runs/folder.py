@@ -1,16 +1,16 @@
 """Where a run keeps each of its files, and who may write them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lengthwise.errors import UserError, check_version
-from lengthwise.files import PathLike, read_json, remove_drafts, write_json
+from lengthwise.files import PathLike, read_json, remove_drafts, safe_name, write_json
 
-INFO_VERSION = 1
+INFO_VERSION = 2
 
 
 class RunFolder:
@@ -25,11 +25,20 @@ class RunFolder:
         self.log = self.path / "train.log"  # only in a study
         self.report = self.path / "report.html"
 
+    @classmethod
+    def chosen(cls, out: PathLike | None, name: str) -> "RunFolder":
+        """The caller's folder, or else ``runs/<name>``."""
+        return cls(Path("runs", safe_name(name)) if out is None else out)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out. The system frees the lock when its holder dies."""
+        """Keep other processes out. The system frees the lock when its holder dies.
+
+        Folders that were made for the lock and stayed empty are removed again.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. `out` takes a folder.")
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
@@ -43,7 +52,12 @@ class RunFolder:
             remove_drafts(self.checkpoints)
             yield
         finally:
+            unused = bool(made) and all(file.name == ".lock" for file in self.path.iterdir())
             lock.release()
+            with suppress(OSError):
+                for folder in made if unused else []:
+                    (folder / ".lock").unlink(missing_ok=True)
+                    folder.rmdir()
 
     def stores(self, file: Path) -> bool:
         """Whether a file here was written by a run or saved with a model, and not by the user."""
@@ -56,7 +70,7 @@ class RunFolder:
         return [RunFolder(file.parent) for file in sorted(self.path.glob("*/seed-*/recipe.yaml"))]
 
     def member(self, arm: str, seed: int) -> "RunFolder":
-        return RunFolder(self.path / arm / f"seed-{seed}")
+        return RunFolder(self.path / safe_name(arm) / f"seed-{seed}")
 
     def read_info(self) -> dict[str, Any]:
         if not self.info.is_file():
@@ -66,4 +80,4 @@ class RunFolder:
         return info
 
     def update_info(self, **fields: object) -> None:
-        write_json(self.info, {"version": INFO_VERSION, **self.read_info(), **fields})
+        write_json(self.info, {**self.read_info(), "version": INFO_VERSION, **fields})

@@ -1,6 +1,7 @@
 """Files of measurements: one versioned JSON object a line, in which a new one replaces its like."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar, Self
@@ -21,8 +22,11 @@ class Record(Settings):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Records that agree in this measure the same thing."""
+        """Records that agree in this may replace one another."""
         raise NotImplementedError
+
+    def replaces(self, old: Self) -> bool:
+        return True
 
     @classmethod
     def read(cls, path: Path) -> list[Self]:
@@ -30,15 +34,29 @@ class Record(Settings):
         for where, row in read_json_lines(path) if path.is_file() else ():
             check_version(row.get("version"), cls.newest_version, where)
             try:
-                records.append(validate(cls, row))
+                records.append(validate(cls, {**row, "version": cls.newest_version}))
             except UserError as error:
                 raise UserError(f"{where} is not a {cls.__name__.lower()}. {error}") from None
         return records
 
     @classmethod
     def add(cls, path: Path, records: Iterable[Self]) -> None:
-        rows = {record.identity: record for record in [*cls.read(path), *records]}
-        cls.write(path, rows.values())
+        cls.write(path, cls.merged(cls.read(path), records))
+
+    @classmethod
+    def merged(cls, old: Iterable[Self], new: Iterable[Self]) -> list[Self]:
+        rows = list(old)
+        places = defaultdict(list)
+        for place, record in enumerate(rows):
+            places[record.identity].append(place)
+        for record in new:
+            alike = places[record.identity]
+            if replaced := [place for place in alike if record.replaces(rows[place])]:
+                rows[replaced[-1]] = record
+            else:
+                alike.append(len(rows))
+                rows.append(record)
+        return rows
 
     @classmethod
     def write(cls, path: Path, records: Iterable[Self]) -> None:

@@ -1,9 +1,11 @@
 """results.jsonl: one score a line."""
 
 import json
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, PositiveInt
 
@@ -11,11 +13,16 @@ from lengthwise.runs import legend
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.records import Record
 
+PARTS = ("weights", "data", "sample", "settings")
+
 Condition = dict[str, bool | int | float | str]
 
 
 class Score(Record):
     """One line of results.jsonl. `low` and `high` bound a 95% interval, where there is one."""
+
+    newest_version: ClassVar[int] = 2
+    version: int = newest_version
 
     arm: str = ""
     seed: int | None = None
@@ -27,6 +34,8 @@ class Score(Record):
     low: float | None = None
     high: float | None = None
     n: int
+    # What it is of: `weights`, `data`, `sample` and `settings`. A score of version 1 does not say.
+    of: dict[str, str] = {}
     meaning: Metric | None = Field(default=None, exclude=True, repr=False)  # kept in legend.json
 
     @property
@@ -41,6 +50,12 @@ class Score(Record):
     def identity(self) -> tuple[object, ...]:
         condition = json.dumps(self.condition, sort_keys=True)
         return self.arm, self.seed, self.task, self.metric, self.length, condition
+
+    def replaces(self, old: Self) -> bool:
+        """Only a score of the same thing does. Where the old one does not say, its figures must."""
+        if old.of or not self.of:
+            return old.of == self.of
+        return old.n == self.n and math.isclose(old.value, self.value, rel_tol=1e-3, abs_tol=1e-4)
 
     @classmethod
     def read(cls, path: Path) -> list[Self]:
@@ -62,3 +77,33 @@ class Score(Record):
 
 
 read, add, write = Score.read, Score.add, Score.write
+
+
+def told_apart(scores: list[Score]) -> list[Score]:
+    """The scores as they are shown: only those of the same thing share a row, a curve or a mean.
+
+    Where a task's scores on one corpus differ in data, sample or settings, that joins their
+    conditions. Where one arm and seed has several weights, that joins the arm's name.
+    """
+    seen: dict[tuple[object, ...], set[str | None]] = defaultdict(set)
+
+    def group(score: Score, part: str) -> tuple[object, ...]:
+        if part == "weights":
+            return part, score.arm, score.seed
+        return part, score.task, score.condition.get("corpus")
+
+    for score in scores:
+        for part in PARTS:
+            seen[group(score, part)].add(score.of.get(part))
+    shown = []
+    for score in scores:
+        differing = {
+            part: value for part, value in score.of.items() if len(seen[group(score, part)]) > 1
+        }
+        weights = differing.pop("weights", None)
+        several = len(seen[group(score, "weights")] - {None}) > 1
+        arm = f"{score.arm} [{weights}]" if weights and several else score.arm
+        shown.append(
+            score.model_copy(update={"arm": arm, "condition": {**score.condition, **differing}})
+        )
+    return shown

@@ -1,8 +1,8 @@
 """Checkpoints: ``step-<n>/`` with model.safetensors, optimizer.safetensors and state.json."""
 
 import dataclasses
-import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lengthwise.errors import UserError, check_version
-from lengthwise.files import new_folder, read_json, write_json
+from lengthwise.files import file_digest, new_folder, read_json, write_json
 from lengthwise.progress import note
 from lengthwise.train import ranks, sharding
 from lengthwise.train.optimizer import Optimizer
 from lengthwise.train.plan import Position
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 2
 WEIGHTS, MOMENTS, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
 CARRIED = "carried.safetensors"  # with state passing: where each row ended
@@ -47,7 +47,7 @@ def save(
             "version": FORMAT_VERSION,
             "position": dataclasses.asdict(position),
             "data": data,
-            "sha256": {name: _digest(draft / name) for name in files},
+            "sha256": {name: file_digest(draft / name) for name in files},
         }
         write_json(draft / STATE, state)
     for old in [other for other in _newest_first(folder) if other.name <= path.name][KEPT:]:
@@ -61,22 +61,16 @@ def not_finite(what: str, step: int) -> UserError:
     )
 
 
-def restore(folder: Path, optimizer: Optimizer, data: str) -> tuple[Position, list[Tensor]]:
+def restore(folder: Path, optimizer: Optimizer) -> tuple[Position, list[Tensor]]:
     """Load the newest whole checkpoint, if there is any, into the parameters and moments.
 
     Returns where it stands, and its carried states.
     """
     paths = _newest_first(folder)
     for path in paths:
-        if (whole := _verified(path)) is None:
+        if (position := _verified(path)) is None:
             note(f"The checkpoint {path} is damaged, and is passed over.")
             continue
-        position, trained_on = whole
-        if trained_on != data:
-            raise UserError(
-                f"The run in {folder.parent} began on other text or with another tokenizer. "
-                "Pass the same `data` to resume it, or choose another `out`."
-            )
         weights, parameters = load_file(path / WEIGHTS), optimizer.parameters
         if {k: x.shape for k, x in weights.items()} != {k: x.shape for k, x in parameters.items()}:
             raise UserError(f"The checkpoint {path} belongs to another model than the recipe's.")
@@ -91,16 +85,19 @@ def restore(folder: Path, optimizer: Optimizer, data: str) -> tuple[Position, li
     return Position(), []
 
 
+def origin(folder: Path) -> dict[str, str]:
+    """What the checkpoints say that their run trained on. Version 1 has no other record."""
+    for path in _newest_first(folder):
+        with suppress(OSError, UserError, KeyError):
+            return {"data": read_json(path / STATE)["data"]}
+    return {}
+
+
 def _newest_first(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*"), reverse=True)
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _verified(path: Path) -> tuple[Position, str] | None:
+def _verified(path: Path) -> Position | None:
     try:
         state: dict[str, Any] = read_json(path / STATE)
     except (OSError, UserError):
@@ -108,9 +105,9 @@ def _verified(path: Path) -> tuple[Position, str] | None:
     check_version(state.get("version"), FORMAT_VERSION, path)
     try:
         whole = all(
-            state["sha256"][name] == _digest(path / name)
+            state["sha256"][name] == file_digest(path / name)
             for name in {WEIGHTS, MOMENTS, *state["sha256"].keys() & {CARRIED}}
         )
-        return (Position(**state["position"]), state["data"]) if whole else None
+        return Position(**state["position"]) if whole else None
     except (OSError, KeyError, TypeError, AttributeError):
         return None

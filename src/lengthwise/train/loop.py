@@ -39,7 +39,12 @@ class Trainer:
     """Weights stay in fp32. With bf16 precision, the products run under autocast."""
 
     def __init__(
-        self, model: LengthwiseForCausalLM, source: Source, settings: TrainSettings, seed: int
+        self,
+        model: LengthwiseForCausalLM,
+        source: Source,
+        settings: TrainSettings,
+        seed: int,
+        paired: bool = False,
     ) -> None:
         trackers.check(settings.trackers)
         self.model, self.source, self.settings, self.seed = model, source, settings, seed
@@ -58,7 +63,7 @@ class Trainer:
         self.forward = self.ranks.prepare(model.requires_grad_(True))
         self._frozen: set[torch.Tensor] = set()  # as `requires_grad_` has just made it
         self.optimizer = Optimizer(model, settings.optimizer, self.dtype)
-        self.plan = Plan(settings, Position())
+        self.plan = Plan(settings, Position(), paired)
         self.carry: Carry | None = None
         if settings.carry_state:
             if all(block.attn.values_per_token() for block in model.blocks()):
@@ -76,12 +81,10 @@ class Trainer:
 
     def restore(self, folder: RunFolder) -> None:
         """Go to the folder's newest checkpoint, if it has one."""
-        position, carried = checkpoints.restore(
-            folder.checkpoints, self.optimizer, self.source.fingerprint
-        )
+        position, carried = checkpoints.restore(folder.checkpoints, self.optimizer)
         if self.carry is not None:
             self.carry.ends = [x[self.carry.rows] for x in carried]
-        self.plan = Plan(self.settings, position)
+        self.plan = Plan(self.settings, position, self.plan.paired)
         if len(set(self.ranks.gather((position.step, self.source.fingerprint)))) > 1:
             raise UserError(
                 "The ranks found different checkpoints or data. Put `out` and LENGTHWISE_CACHE on "
@@ -187,12 +190,13 @@ class Trainer:
 
     def _enter(self, phase: Phase) -> None:
         self.model.set_attention(phase.attention)
+        self.model.set_copy_head(phase.copy_head or self.model.config.copy_head is None)
         self._frozen = frozen = select(self.model, phase.freeze)
         # FSDP settles once which parameters it trains. There, the gradients are made and dropped.
         for parameter in self.model.parameters():
             parameter.requires_grad_(self.ranks.sharded or parameter not in frozen)
         absent = {p for block in self.model.blocks() if block.absent for p in block.parameters()}
-        if not phase.attention and (head := self.model.model.copy_head) is not None:
+        if not self.model.model.copies and (head := self.model.model.copy_head) is not None:
             absent.update(head.parameters())
         if (frozen | absent).issuperset(self.model.parameters()):
             raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
@@ -237,7 +241,7 @@ class Trainer:
         plan, position, started = self.plan, self.plan.position, time.perf_counter()
         length, rates = plan.length(self.seed), plan.rates()
         batch = self._source_of(plan.phase).batch(
-            self.seed, position.step, self.settings.batch_size, length
+            self.seed, position.step, self.settings.batch_size, length, plan.pair
         )
         with self._narrowed(plan.window(self.seed)):
             loss = (

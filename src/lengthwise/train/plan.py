@@ -18,8 +18,8 @@ class Position:
 
 
 class Plan:
-    def __init__(self, settings: TrainSettings, position: Position) -> None:
-        self.settings, self.position = settings, position
+    def __init__(self, settings: TrainSettings, position: Position, paired: bool = False) -> None:
+        self.settings, self.position, self.paired = settings, position, paired
 
     @property
     def finished(self) -> bool:
@@ -63,10 +63,20 @@ class Plan:
             return self.full_length
         return min(self.full_length, curriculum.start + self.position.length_gain)
 
+    @property
+    def shortest(self) -> int:
+        return min(self.settings.min_length or self.longest, self.longest)
+
+    @property
+    def pair(self) -> int | None:
+        """The sum of an even step's length and the next one's, if lengths are drawn in pairs."""
+        return self.shortest + self.longest if self.paired and self.settings.min_length else None
+
     def length(self, seed: int) -> int:
-        shortest = min(self.settings.min_length or self.longest, self.longest)
-        rng = generator("lengths", seed, self.position.step)
-        return int(rng.integers(shortest, self.longest, endpoint=True))
+        step, pair = self.position.step, self.pair
+        rng = generator("lengths", seed, step if pair is None else step // 2)
+        length = int(rng.integers(self.shortest, self.longest, endpoint=True))
+        return pair - length if pair is not None and step % 2 else length
 
     def window(self, seed: int) -> int | None:
         """The tokens that attention may see in the next step. None leaves it as it is."""

@@ -37,7 +37,7 @@ class Ranks:
         if count() > 1:
             _check_devices(settings.device, self.device)
         # DDP would wait for ever for the gradient of a part that is absent or frozen.
-        idle = any(phase.freeze or not phase.attention for phase in settings.phases)
+        idle = any(p.freeze or not (p.attention and p.copy_head) for p in settings.phases)
         options = DistributedDataParallelKwargs(
             find_unused_parameters=idle or not model.config.ccq_enabled
         )

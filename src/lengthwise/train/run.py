@@ -1,6 +1,5 @@
 """One run, from its recipe to its model, its scores and its report."""
 
-import re
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from lengthwise import hardware
-from lengthwise.config.overrides import differences
 from lengthwise.data.source import Source
-from lengthwise.data.text.tokenizer import Encoder
-from lengthwise.errors import UserError
+from lengthwise.data.text.tokenizer import Encoder, has_tokenizer, load_tokenizer
+from lengthwise.errors import first_line
 from lengthwise.evaluate import scoring, subject
 from lengthwise.evaluate.evaluator import Request
 from lengthwise.evaluate.table import EVALUATORS
@@ -22,72 +20,30 @@ from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.models.saved import load_model, locate
 from lengthwise.progress import note
-from lengthwise.recipe.loading import load_stored
 from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
 from lengthwise.runs.folder import RunFolder
-from lengthwise.train import memory, ranks
+from lengthwise.train import identity, memory, ranks
 from lengthwise.train.loop import Trainer
-
-# These may change when a run resumes. The text is checked by its content instead of its paths.
-ADJUSTABLE = (
-    *(
-        "name",
-        "eval.",
-        "data.paths",
-        "data.folder",
-        "data.validation",
-        "data.column",
-        "data.encoding",
-        "train.micro_batch_size",
-    ),
-    *("train.precision", "train.device", "train.backend", "train.gradient_checkpointing"),
-    *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.parallel"),
-    *("train.trackers", "imports"),
-)
 
 
 def train(recipe: Recipe, folder: RunFolder) -> None:
     """Every rank calls it. The first scores the model after the others have returned."""
     with folder.locked() if ranks.is_main() else nullcontext():
-        check_folder(folder, recipe)
-        _run(recipe, folder)
-
-
-def check_folder(folder: RunFolder, recipe: Recipe) -> None:
-    """Refuse a folder unless it is free or holds this same run."""
-    if folder.recipe.is_file():
-        changed = differences(load_stored(folder).resolved(), recipe.resolved())
-        if changed := [line for line in changed if not _adjustable(line)]:
-            raise UserError(
-                f"{folder.path} holds a run of another recipe ({'; '.join(changed[:3])}). "
-                "Choose another `out`, or repeat the first command to resume."
-            )
-        return
-    for path in (folder.model, folder.checkpoints, folder.metrics, folder.results, folder.report):
-        if path.exists():
-            raise UserError(
-                f"{path} is not part of a run, and would be lost. Choose another `out`."
-            )
-
-
-def _adjustable(change: str) -> bool:
-    of_the_run = re.sub(
-        r"^data\.mix\.[^.]+\.(?=paths|folder|column|encoding|validation)", "data.", change
-    )
-    return of_the_run.startswith(ADJUSTABLE)
+        _run(identity.check_recipe(folder, recipe), folder)
 
 
 def _run(recipe: Recipe, folder: RunFolder) -> None:
     start = recipe.model.init_from and locate(recipe.model.init_from)
     source = recipe.data.prepare(start)
+    origin = identity.origin(recipe, source)
+    identity.check_origin(folder, origin)
     model = _first_model(recipe, source, start)
     for changes in recipe.eval.conditions:
         with changes.applied(model):  # One that the model cannot take fails before training.
             pass
-    if recipe.eval.tasks:
-        _plan_scores(model, recipe, source)
-    trainer = Trainer(model, source, recipe.train, recipe.seed)
+    planned = _plan_scores(model, recipe, source) if recipe.eval.tasks else None
+    trainer = Trainer(model, source, recipe.train, recipe.seed, recipe.data.pairs_lengths)
     machine = subject.describe(model, trainer.dtype, recipe.train.backend)
     evaluator = EVALUATORS.find(recipe.data.evaluator)()
 
@@ -99,15 +55,20 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     if ranks.is_main():
         write_text(folder.recipe, recipe.to_yaml())
     if ranks.is_main() and not trainer.plan.finished:
-        _announce(recipe, folder, machine)
+        _announce(recipe, source, folder, {**machine, "origin": origin})
     trainer.run(folder, validate)
     if (trained := trainer.result()) is None:
         return
-    _save(trained, source.tokenizer, folder)
+    kept = (
+        load_tokenizer(start) if start and not source.tokenizer and has_tokenizer(start) else None
+    )
+    _save(trained, source.tokenizer or kept, folder)
 
     position = trainer.plan.position
     folder.update_info(steps=position.step, seconds=round(position.seconds, 1))
-    _score(trained, recipe, source, folder)
+    if planned is None or trained is not model:
+        planned = _plan_scores(trained, recipe, source)
+    _score(trained, recipe, planned, folder)
     folder.update_info(finished=True)
     page.update(folder)
 
@@ -137,7 +98,7 @@ def _marker_ids(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, int]:
     return {"bos_token_id": encoder.start, "eos_token_id": encoder.end, "pad_token_id": encoder.end}
 
 
-def _announce(recipe: Recipe, folder: RunFolder, machine: dict[str, Any]) -> None:
+def _announce(recipe: Recipe, source: Source, folder: RunFolder, machine: dict[str, Any]) -> None:
     labels = {
         "arm": recipe.label,
         "seed": recipe.seed,
@@ -145,6 +106,8 @@ def _announce(recipe: Recipe, folder: RunFolder, machine: dict[str, Any]) -> Non
         "unit": recipe.data.unit,
     }
     folder.update_info(**labels, **machine, ranks=ranks.count(), finished=False)
+    for line in source.summary:
+        note(line)
     shared = f", {ranks.count()} ranks with {recipe.train.parallel}" if ranks.count() > 1 else ""
     note(
         f"{recipe.label}: {machine['parameters']:,} parameters, {recipe.train.steps:,} steps, "
@@ -152,16 +115,18 @@ def _announce(recipe: Recipe, folder: RunFolder, machine: dict[str, Any]) -> Non
     )
 
 
-def _score(model: LengthwiseForCausalLM, recipe: Recipe, source: Source, folder: RunFolder) -> None:
+def _score(
+    model: LengthwiseForCausalLM, recipe: Recipe, planned: scoring.Plan, folder: RunFolder
+) -> None:
     precision: Precision = "fp32" if recipe.train.precision == "fp32" else "auto"
-    dtype, planned = (
-        subject.scoring_dtype(precision, model.device),
-        _plan_scores(model, recipe, source),
-    )
+    dtype = subject.scoring_dtype(precision, model.device)
+    weights = subject.digest(model)
     for changes in recipe.eval.conditions:
         with changes.applied(model), hardware.autocast(model.device, dtype):
             scoring.score_into(
-                folder, planned, scoring.Labels(recipe.label, recipe.seed, changes.condition)
+                folder,
+                planned,
+                scoring.Labels(recipe.label, recipe.seed, changes.condition, weights, dtype),
             )
 
 
@@ -192,6 +157,12 @@ def _save(
 ) -> None:
     logging.disable_progress_bar()
     with new_folder(folder.model) as draft:
-        model.save_pretrained(draft)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+        try:
+            model.save_pretrained(draft)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+        except Exception as error:  # The writers are Rust's, whose errors are no OSError.
+            raise OSError(
+                f"Cannot write {folder.model}: {first_line(error)}. The checkpoints are intact. "
+                "Free some space, and repeat the command."
+            ) from error

@@ -5,16 +5,18 @@ from concurrent.futures import Executor, Future, wait
 import torch
 
 from lengthwise import hardware
+from lengthwise.data.source import Source
 from lengthwise.errors import StudyError, UserError, first_line
 from lengthwise.files import write_text
+from lengthwise.models.saved import locate
 from lengthwise.progress import note, track
+from lengthwise.recipe.loading import load_stored
 from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
 from lengthwise.runs import metrics, results
 from lengthwise.runs.folder import RunFolder
-from lengthwise.train import member, ranks
+from lengthwise.train import identity, member, ranks
 from lengthwise.train.processes import LocalProcesses
-from lengthwise.train.run import check_folder
 
 SECONDS_BETWEEN_POLLS = 0.2
 
@@ -24,15 +26,10 @@ def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> Non
         raise UserError("A study starts its own processes. Under torchrun, use: train RECIPE:ARM")
     if workers is not None and workers < 1:
         raise UserError(f"`workers` must be at least 1, got {workers}.")
-    # Missing text would fail in every run, and only after each had claimed its folder.
-    for data in {recipe.data.model_dump_json(): recipe.data for recipe in recipes}.values():
-        data.check_inputs()
     with top.locked():
         if top.info.exists() or top.recipe.exists() or (top.results.exists() and not top.members()):
             raise UserError(f"{top.path} holds a single run or its scores. Choose another `out`.")
-        members = {top.member(recipe.label, recipe.seed): recipe for recipe in recipes}
-        for folder, recipe in members.items():
-            check_folder(folder, recipe)
+        members = _checked(recipes, top)
         pending = {folder: recipe for folder, recipe in members.items() if _claim(folder, recipe)}
 
         on_cpu = hardware.pick_device(recipes[0].train.device).type == "cpu"
@@ -51,6 +48,33 @@ def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> Non
             f"{len(failures)} of {len(members)} runs failed; see {next(iter(failures)).log}. "
             f"The rest are in {top.report}."
         )
+
+
+def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
+    """Each run by its folder. Whatever is refused is refused here, before any file is written.
+
+    A run must also be like the other seeds of its arm that the study already holds.
+    """
+    members = {}
+    sources: dict[tuple[str, str | None], Source] = {}
+    held = top.members()
+    for recipe in recipes:
+        own = top.member(recipe.label, recipe.seed)
+        siblings = [folder for folder in held if folder.path.parent == own.path.parent]
+        for folder in siblings:
+            recipe = identity.check_recipe(folder, recipe, any_seed=True)
+        members[own] = recipe = identity.check_recipe(own, recipe)
+        start = recipe.model.init_from and locate(recipe.model.init_from)
+        if (key := (recipe.data.model_dump_json(), start)) not in sources:
+            sources[key] = recipe.data.prepare(start)
+        origin = identity.origin(recipe, sources[key])
+        for folder in siblings:
+            identity.check_origin(folder, origin)
+    for summary in dict.fromkeys(
+        "\n".join(source.summary) for source in sources.values() if source.summary
+    ):
+        note(summary)
+    return members
 
 
 def run_all(recipes: dict[RunFolder, Recipe], executor: Executor) -> dict[RunFolder, str]:
@@ -96,9 +120,11 @@ def _name(folder: RunFolder) -> str:
 def _claim(folder: RunFolder, recipe: Recipe) -> bool:
     """Write a run's recipe to its folder. Returns whether there is work to do."""
     with folder.locked():
-        text = recipe.to_yaml()
-        if folder.read_info().get("finished") and folder.recipe.read_text("utf-8") == text:
+        if (
+            folder.read_info().get("finished")
+            and load_stored(folder).resolved() == recipe.resolved()
+        ):
             return False
-        write_text(folder.recipe, text)
+        write_text(folder.recipe, recipe.to_yaml())
         folder.update_info(arm=recipe.label, seed=recipe.seed, finished=False, error=None)
     return True

@@ -63,13 +63,17 @@ class Task(DataSettings):
     def held_out(self) -> Mapping[str, Shards]:
         return {}
 
+    @property
+    def summary(self) -> list[str]:
+        return []
+
     def prepare(self, start: str | None = None) -> Self:
         return self
 
     def row_tokens(self, length: int) -> int:
         return self.batch(0, 0, 1, length).inputs.shape[1]
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
         return self.checked(generator("train", seed, step), rows, length)
 
     def checked(self, rng: np.random.Generator, rows: int, length: int) -> Batch:

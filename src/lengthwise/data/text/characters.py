@@ -72,8 +72,19 @@ def _encoding(path: Path, named: str | None) -> str:
         raise UserError(f"{path} is an archive. Unpack it, or save it as text.")
     if (marked := identify_sig_or_bom(sample)[0]) in ("utf_8", "utf_16", "utf_32"):
         return codecs.lookup(marked).name
-    # Nearly any bytes pass for unmarked UTF-16, whose real texts are full of zeros.
-    unmarked = ["utf_16_le", "utf_16_be"] if 4 * sample.count(0) > len(sample) else ["utf_8"]
+    # Nearly any bytes pass for unmarked UTF-16, whose real texts have zeros in every other byte.
+    fewer, more = sorted(sample[first::2].count(0) for first in (0, 1))
+    wide = 4 * more > len(sample) > 50 * fewer
+    if (
+        more
+        and not wide
+        and not codecs.lookup(named or "utf-8").name.startswith(("utf-16", "utf-32"))
+    ):
+        raise UserError(
+            f"{path} is a binary file, not text. Move it out of the data, or name only the text "
+            "with a pattern such as '*.txt'."
+        )
+    unmarked = ["utf_16_le", "utf_16_be"] if wide else [] if more else ["utf_8"]
     allowed = [*unmarked, *filter(None, [named])]
     matches = from_bytes(
         sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False

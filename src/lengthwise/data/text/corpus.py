@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
@@ -14,11 +14,12 @@ from lengthwise.config.settings import Paths, Settings
 from lengthwise.data.batches import Batch
 from lengthwise.data.source import DataSettings, Source
 from lengthwise.data.text import splits
+from lengthwise.data.text.cache import cached
 from lengthwise.data.text.documents import TextFiles, Texts, cut
+from lengthwise.data.text.fields import Reading
 from lengthwise.data.text.hub import Dataset
-from lengthwise.data.text.rows import Reading
 from lengthwise.data.text.sample import python_manual
-from lengthwise.data.text.shards import Shards, ShardWriter, cached
+from lengthwise.data.text.shards import Shards, ShardWriter
 from lengthwise.data.text.tokenizer import (
     SMALLEST_VOCABULARY,
     Encoder,
@@ -58,6 +59,8 @@ class TextData(ReadingSettings, DataSettings):
     sample: bool = False  # with neither of those, the reference manual that comes with Python
     validation: Paths = []  # scored instead of a held-out part
     holdout: float = Field(default=0.02, gt=0, le=0.5)
+    # How text is held out and cut into rows. Runs of format version 1 keep their 1.
+    sampling: Literal[1, 2] = 2
     tokenizer: str | None = None  # a folder or a Hub name; None trains one
     vocab_size: int = Field(default=4096, ge=SMALLEST_VOCABULARY, le=2**20)  # of a trained one
 
@@ -83,8 +86,9 @@ class TextData(ReadingSettings, DataSettings):
             update["dataset"] = None
         return self.model_copy(update=update)
 
-    def check_inputs(self) -> None:
-        self.open()
+    @property
+    def pairs_lengths(self) -> bool:
+        return self.sampling > 1
 
     def prepare(self, start: str | None = None) -> Source:
         return self.over(prepare(self, self.inherited_tokenizer(start)))
@@ -95,6 +99,10 @@ class TextData(ReadingSettings, DataSettings):
 
     def inherited_tokenizer(self, start: str | None) -> PreTrainedTokenizerBase | None:
         return load_tokenizer(start) if start and not self.tokenizer else None
+
+    @property
+    def held(self) -> splits.Holdout:
+        return splits.Holdout(0 if self.validation else self.holdout, self.sampling)
 
     @property
     def has_text(self) -> bool:
@@ -117,6 +125,7 @@ class Corpus:
     encoder: Encoder
     training: Windows
     validation: Shards
+    summary: list[str]
 
     @property
     def fingerprint(self) -> str:
@@ -130,24 +139,35 @@ class Corpus:
     def held_out(self) -> dict[str, Shards]:
         return {"validation": self.validation}
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
-        return self.training.batch(seed, step, rows, length)
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
+        return self.training.batch(seed, step, rows, length, pair)
 
 
 def prepare(data: TextData, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
     """Tokenise once. The same text and tokenizer later find their shards in the cache."""
     text, validation_files = data.open()
-    share = 0 if validation_files else data.holdout
-    key = f"{text.fingerprint} {share}"
+    holdout = data.held
+    key = f"{text.fingerprint} {holdout.key}"
     if tokenizer is None:
-        tokenizer = _tokenizer(text, share, data)
+        tokenizer = _tokenizer(text, data)
     encoder = Encoder(tokenizer)
-    build = partial(splits.write, text=text, share=share, encoder=encoder)
-    folder = cached("shards", (key, encoder.fingerprint), build)
+    build = partial(splits.write, text=text, holdout=holdout, encoder=encoder)
+    folder = cached("shards", (key, encoder.fingerprint), build, _check_split)
     training = Windows(Shards(folder / "train"), folder.parent.name)
     if validation_files:
-        return Corpus(tokenizer, encoder, training, prepare_scored(validation_files, encoder))
-    return Corpus(tokenizer, encoder, training, Shards(folder / "validation"))
+        validation = prepare_scored(validation_files, encoder)
+    else:
+        validation = Shards(folder / "validation", origin=f"held out of {key}")
+    sizes = (
+        f"Tokens: {len(training.shards.tokens):,} to train on, and {len(validation.tokens):,} to "
+        "validate on."
+    )
+    return Corpus(tokenizer, encoder, training, validation, [*text.summary(), sizes])
+
+
+def _check_split(folder: Path) -> None:
+    for part in ("train", "validation"):
+        Shards(folder / part)
 
 
 def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
@@ -159,22 +179,22 @@ def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
             writer.add(piece)
         writer.finish()
 
-    return Shards(cached("shards", ("scored", text.fingerprint, encoder.fingerprint), build))
+    key = "scored", text.fingerprint, encoder.fingerprint
+    return Shards(cached("shards", key, build, Shards), origin=text.fingerprint)
 
 
 def tokenizer_for(data: TextData) -> PreTrainedTokenizerBase:
-    text, validation_files = data.open()
-    return _tokenizer(text, 0 if validation_files else data.holdout, data)
+    return _tokenizer(data.open()[0], data)
 
 
-def _tokenizer(text: TextFiles | Dataset, share: float, data: TextData) -> PreTrainedTokenizerBase:
+def _tokenizer(text: TextFiles | Dataset, data: TextData) -> PreTrainedTokenizerBase:
     if data.tokenizer:
         return load_tokenizer(data.tokenizer)
 
     def sample() -> Iterable[str]:
         characters = 0
         parts = [text] if isinstance(text, TextFiles) else text.parts()
-        for piece, hold in chain.from_iterable(splits.split(part, share) for part in parts):
+        for piece, hold in chain.from_iterable(splits.split(part, data.held) for part in parts):
             if not hold:
                 yield from (part.text for part in cut([piece.text], TRAINER_PIECE))
                 characters += len(piece.text)
@@ -187,5 +207,5 @@ def _tokenizer(text: TextFiles | Dataset, share: float, data: TextData) -> PreTr
         if isinstance(text, TextFiles):
             text.check_unchanged()
 
-    key = f"{text.fingerprint} {share}", data.vocab_size
+    key = f"{text.fingerprint} {data.held.key}", data.vocab_size
     return load_tokenizer(str(cached("tokenizer", key, build)))

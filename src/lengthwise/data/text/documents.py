@@ -2,18 +2,21 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from lengthwise.data.text import rows
+from lengthwise.data.text.characters import suffix
+from lengthwise.data.text.fields import Reading
 from lengthwise.data.text.finding import find_files
-from lengthwise.data.text.rows import Reading
 from lengthwise.errors import UserError
 from lengthwise.progress import note
 
 LONGEST_PIECE = 2**18
+OPENING = 72  # characters
 
 # Tokenizers end a token between a letter and a space, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?= )", re.DOTALL)
@@ -28,36 +31,83 @@ class Piece(NamedTuple):
         return b"\xff" * self.first + self.text.encode()
 
 
+@dataclass
+class Tally:
+    """What a pass over some files met."""
+
+    kinds: Counter[str] = field(default_factory=Counter)  # files by extension
+    fields: dict[str, None] = field(default_factory=dict)  # those that gave rows their text
+    documents: int = 0
+    characters: int = 0
+    empty: int = 0
+    first_empty: str = ""
+    passed_over: list[Path] = field(default_factory=list)
+    opening: str = ""
+
+    def lines(self) -> list[str]:
+        kinds = ", ".join(
+            f"{count:,} {kind or 'with no extension'}" for kind, count in self.kinds.most_common()
+        )
+        lines = [f"Files: {kinds}. Documents: {self.documents:,}."]
+        if self.fields:
+            lines.append(
+                f"Rows give their text from the field {' or '.join(map(repr, self.fields))}."
+            )
+        left = [f"{self.empty:,} empty documents"] if self.empty else []
+        if self.passed_over:
+            left.append(
+                f"{len(self.passed_over):,} hidden or other files and folders, such as "
+                f"{self.passed_over[0].name}"
+            )
+        if left:
+            lines.append(f"Left out: {'; '.join(left)}.")
+        return [*lines, f"The first document begins: {self.opening!r}"]
+
+
 @dataclass(frozen=True)
 class TextFiles:
     """A file of text is one document, and a file of records has one in each row."""
 
     stamps: dict[Path, tuple[int, int]]  # each file's size and time when it was first read
     reading: Reading
-    characters: int
+    tally: Tally
     fingerprint: str  # of the documents, whatever the files' names, formats and encodings
 
     @classmethod
     def find(cls, paths: Iterable[str | Path], reading: Reading | None = None) -> "TextFiles":
         """Read every file once, so that a bad one is refused before any work is done."""
         paths, reading = list(paths), reading or Reading()
-        stamps = {file: _stamp(file) for file in find_files(paths)}
-        digest, characters, empty, first_empty = hashlib.sha256(), 0, 0, ""
-        for where, blocks in _documents(stamps, reading):
-            before = characters
+        tally, digest = Tally(), hashlib.sha256()
+        stamps = {file: _stamp(file) for file in find_files(paths, tally.passed_over)}
+        tally.kinds.update(map(suffix, stamps))
+        for where, name, blocks in _documents(stamps, reading):
+            before = tally.characters
             for piece in cut(blocks, LONGEST_PIECE):
                 digest.update(piece.encode())
-                characters += len(piece.text)
-            if characters == before:
-                empty, first_empty = empty + 1, first_empty or where.removesuffix(",")
-        if not characters:
+                tally.characters += len(piece.text)
+                tally.opening = tally.opening or piece.text[:OPENING]
+            if name is not None:
+                tally.fields[name] = None
+            if tally.characters > before:
+                tally.documents += 1
+            else:
+                tally.empty += 1
+                tally.first_empty = tally.first_empty or where.removesuffix(",")
+        if not tally.characters:
             raise UserError(f"There is no text in {', '.join(map(str, paths))}.")
-        if empty:
-            note(f"Documents left out as empty: {empty:,}. The first is {first_empty}.")
-        return cls(stamps, reading, characters, digest.hexdigest())
+        if tally.empty:
+            note(f"Documents left out as empty: {tally.empty:,}. The first is {tally.first_empty}.")
+        return cls(stamps, reading, tally, digest.hexdigest())
+
+    @property
+    def characters(self) -> int:
+        return self.tally.characters
+
+    def summary(self) -> list[str]:
+        return self.tally.lines()
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
-        for _, blocks in _documents(self.stamps, self.reading):
+        for _, _, blocks in _documents(self.stamps, self.reading):
             yield from cut(blocks, size)
         self.check_unchanged()
 
@@ -102,10 +152,12 @@ def _stamp(file: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _documents(files: Iterable[Path], reading: Reading) -> Iterator[tuple[str, Iterable[str]]]:
-    """Each document's place, and its text in blocks."""
+def _documents(
+    files: Iterable[Path], reading: Reading
+) -> Iterator[tuple[str, str | None, Iterable[str]]]:
+    """Each document's place, the field that it is from, and its text in blocks."""
     for file in files:
         if rows.is_records(file):
-            yield from ((where, [text]) for where, text in rows.read(file, reading))
+            yield from ((where, name, [text]) for where, name, text in rows.read(file, reading))
         else:
-            yield str(file), reading.text(file, lines=False)
+            yield str(file), None, reading.text(file, lines=False)

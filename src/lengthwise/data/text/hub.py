@@ -10,9 +10,11 @@ from pydantic import PositiveInt
 
 from lengthwise.config.settings import Settings
 from lengthwise.data.text.documents import LONGEST_PIECE, Piece, cut
+from lengthwise.data.text.fields import conversation
 from lengthwise.errors import UserError, first_line, suggest
 
 MOST_PARTS = 1024
+SAVED_MARKS = ("state.json", "dataset_dict.json")  # of a folder from `save_to_disk`
 
 
 class Dataset(Settings):
@@ -30,6 +32,9 @@ class Dataset(Settings):
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return f"{self.model_dump_json()} {stamps}"
 
+    def summary(self) -> list[str]:
+        return [f"Data set: {self.name}, split {self.split}, from the field {self.column!r}."]
+
     def parts(self) -> list["Part"]:
         """Its files in order, or runs of them if there are many."""
         try:
@@ -40,10 +45,15 @@ class Dataset(Settings):
                 "To train on your own text instead, pass `data`."
             ) from None
         try:
-            rows = datasets.load_dataset(
-                self.name, self.config, split=self.split, revision=self.revision, streaming=True
-            )
-        except (OSError, ValueError, RuntimeError) as error:
+            if any(Path(self.name, mark).is_file() for mark in SAVED_MARKS):
+                saved = datasets.load_from_disk(self.name)
+                saved = saved[self.split] if isinstance(saved, dict) else saved
+                rows = saved.to_iterable_dataset(max(1, len(saved.cache_files)))
+            else:
+                rows = datasets.load_dataset(
+                    self.name, self.config, split=self.split, revision=self.revision, streaming=True
+                )
+        except (OSError, ValueError, RuntimeError, KeyError) as error:
             raise UserError(
                 f"Cannot open the data set {self.name}: {first_line(error)} "
                 "To train on your own text instead, pass `data`."
@@ -65,7 +75,8 @@ class Part:
                 raise UserError(
                     f"data.dataset.column: {name} has no column {column!r}. {suggest(column, row)}"
                 )
-            if not isinstance(text := row[column], str):
+            text = row[column] if isinstance(row[column], str) else conversation(row[column])
+            if text is None:
                 raise UserError(
                     f"Row {number} of part {self.index + 1} of {name} has no text in {column!r}."
                 )

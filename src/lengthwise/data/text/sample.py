@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from lengthwise.data.text.shards import cached
+from lengthwise.data.text.cache import cached
 
 
 def python_manual() -> Path:

@@ -1,4 +1,4 @@
-"""Tokenised documents on disk, memory-mapped, in a cache that is keyed by their content.
+"""Tokenised documents on disk, memory-mapped.
 
 tokens.bin    every document as <start> tokens <end>, in uint16 or uint32
 offsets.bin   int64: where each document begins, then the total
@@ -6,62 +6,49 @@ bytes.bin     uint32: the UTF-8 bytes behind each token; only for text that is s
 shards.json   the format version and the counts
 """
 
-import hashlib
-import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import ArrayLike, NDArray
 
+from lengthwise.data.text.cache import DamagedError
 from lengthwise.data.text.documents import LONGEST_PIECE, Piece
 from lengthwise.data.text.tokenizer import Encoder
 from lengthwise.errors import UserError, check_version
-from lengthwise.files import new_folder, read_json, remove_drafts, write_json
+from lengthwise.files import read_json, write_json
 
 FORMAT_VERSION = 1
-UNFINISHED = "parts"  # Beside its draft, a build may keep here what the next attempt can use.
-
-
-def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """The cache's folder for a key. The first process to ask builds it, and the others wait."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lengthwise"
-    digest = hashlib.sha256(f"{FORMAT_VERSION} {key}".encode()).hexdigest()[:24]
-    entry = Path(os.environ.get("LENGTHWISE_CACHE") or default) / f"{kind}-{digest}"
-    folder = entry / kind
-    if not folder.is_dir():
-        entry.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry / ".lock"):
-            if not folder.is_dir():
-                remove_drafts(entry)
-                with new_folder(folder) as draft:
-                    build(draft)
-                shutil.rmtree(entry / UNFINISHED, ignore_errors=True)
-    return folder
+SAMPLE = 2**16  # tokens
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origin: str = "") -> None:
         self.folder = folder
-        meta = read_json(folder / "shards.json")
+        self.origin = origin  # names the text, whatever its tokenizer
+        try:
+            meta = read_json(folder / "shards.json")
+        except (FileNotFoundError, UserError):
+            raise DamagedError(folder / "shards.json") from None
         check_version(meta.get("version"), FORMAT_VERSION, folder)
         self.tokens = self._map("tokens", meta["dtype"], meta["tokens"])
         self.offsets = self._map("offsets", "<i8", meta["documents"] + 1)
         self.bytes = self._map("bytes", "<u4", meta["tokens"] if meta["scored"] else 0)
+        if self.offsets[-1] != len(self.tokens):
+            raise DamagedError(folder / "offsets.bin")
 
     def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
         if count == 0:
             return np.empty(0, dtype)
         file = self.folder / f"{name}.bin"
         if not file.is_file() or file.stat().st_size != count * np.dtype(dtype).itemsize:
-            raise UserError(
-                f"The cached file {file} is damaged. Delete the shards-* folder that holds it, and "
-                "it will be made again."
-            )
-        return np.memmap(file, dtype, "r")
+            raise DamagedError(file)
+        values: NDArray[Any] = np.memmap(file, dtype, "r")
+        # Shards from before the cache kept checksums have only this check.
+        if name != "offsets" and not (values[:SAMPLE].any() and values[-SAMPLE:].any()):
+            raise DamagedError(file)
+        return values
 
 
 class ShardWriter:

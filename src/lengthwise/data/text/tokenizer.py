@@ -1,7 +1,10 @@
 """Training or loading a tokenizer, and turning text into tokens the same way everywhere."""
 
 import hashlib
+import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +29,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenize
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(texts, trainer)
+    _interruptibly(bpe, texts, trainer)
     bpe.post_processor = processors.TemplateProcessing(
         single=f"{START} $A",
         pair=f"{START} $A $B",
@@ -42,8 +45,33 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenize
     )
 
 
+def _interruptibly(bpe: Tokenizer, texts: Iterable[str], trainer: trainers.BpeTrainer) -> None:
+    """Python sees Ctrl-C only in its main thread, and not while that is inside the trainer."""
+    done: Future[None] = Future()
+    stopped = threading.Event()
+
+    def train() -> None:
+        try:
+            done.set_result(
+                bpe.train_from_iterator(takewhile(lambda _: not stopped.is_set(), texts), trainer)
+            )
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=train, daemon=True).start()
+    try:
+        done.result()
+    finally:
+        stopped.set()
+
+
+def has_tokenizer(source: str) -> bool:
+    """A model on the Hub is taken to have one."""
+    return not Path(source).is_dir() or any(Path(source).glob("tokenizer*"))
+
+
 def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    if Path(source).is_dir() and not any(Path(source).glob("tokenizer*")):
+    if not has_tokenizer(source):
         raise UserError(f"{source} has no tokenizer, so it cannot read text.")
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(

@@ -17,11 +17,15 @@ class Windows:
     def __init__(self, shards: Shards, fingerprint: str) -> None:
         self.shards, self.fingerprint = shards, fingerprint
 
-    def batch(self, seed: int, step: int, rows: int, length: int) -> Batch:
+    def batch(self, seed: int, step: int, rows: int, length: int, pair: int | None = None) -> Batch:
+        """With `pair`, two steps share windows of that size: one takes the start, one the end."""
         total, offsets = len(self.shards.tokens), self.shards.offsets
-        per_epoch = -(-total // length)
-        places = (divmod(window, per_epoch) for window in range(step * rows, (step + 1) * rows))
-        firsts = np.array([_epoch(seed, epoch, total, length)[i] for epoch, i in places])
+        size, turn, skipped = length, step, 0
+        if pair is not None:
+            size, turn, skipped = pair, step // 2, pair - length if step % 2 else 0
+        per_epoch = -(-total // size)
+        places = (divmod(window, per_epoch) for window in range(turn * rows, (turn + 1) * rows))
+        firsts = skipped + np.array([_epoch(seed, epoch, total, size)[i] for epoch, i in places])
         positions = (firsts[:, None] + np.arange(length + 1)) % total
         tokens = torch.from_numpy(self.shards.tokens[positions].astype(np.int64))
         starts = torch.from_numpy(offsets[np.searchsorted(offsets, positions)] == positions)
@@ -29,7 +33,7 @@ class Windows:
         return Batch(tokens[:, :-1], targets, starts[:, :-1])
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=32)
 def _epoch(seed: int, epoch: int, total: int, length: int) -> NDArray[np.int64]:
     """The first position of each window, in the order of training."""
     rng = generator("train", seed, epoch)

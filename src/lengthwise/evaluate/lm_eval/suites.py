@@ -9,6 +9,7 @@ from typing import Any
 
 from lengthwise.errors import UserError
 from lengthwise.evaluate.evaluator import Evaluator, Request, Work
+from lengthwise.files import short_digest
 from lengthwise.runs.legend import Metric, label
 from lengthwise.runs.results import Score
 
@@ -53,12 +54,8 @@ class LmEval(Evaluator):
         loaded = load(task, request.benchmarks)
         from lengthwise.evaluate.lm_eval.running import score
 
-        return [
-            Work(
-                {},
-                partial(score, request.reader, loaded, request.limit, request.options.max_length),
-            )
-        ]
+        run = partial(score, request.reader, loaded, request.limit, request.options.max_length)
+        return [Work({}, run, data=repr(list(loaded.eval_docs)))]
 
     def describe(self, task: str, metric: str) -> Metric:
         table = (
@@ -72,8 +69,9 @@ class LmEval(Evaluator):
 
     def summaries(self, known: list[Score], new: list[Score]) -> list[Score]:
         """A suite's tasks may have been scored by several commands."""
-        scored = {score.task for score in new}
-        return [mean for mean in averages(known) if scored & AVERAGED[mean.task].keys()]
+        scored, weights = {score.task for score in new}, new[0].of["weights"]
+        own = [score for score in known if score.of.get("weights") == weights]
+        return [mean for mean in averages(own) if scored & AVERAGED[mean.task].keys()]
 
 
 def load(task: str, folder: Path | None) -> Any:
@@ -87,13 +85,17 @@ def load(task: str, folder: Path | None) -> Any:
 
 def averages(scores: list[Score]) -> list[Score]:
     """The plain mean of each suite whose tasks are all among these scores, under one condition."""
-    groups: dict[tuple[object, ...], list[Score]] = defaultdict(list)
+    groups: dict[tuple[object, ...], dict[str, Score]] = defaultdict(dict)
     for score in scores:
+        # Each task has its own data. Of two scores on different rows, the later one counts.
+        shared = [score.of.get(part) for part in ("weights", "sample", "settings")]
         for suite, metrics in AVERAGED.items():
             if metrics.get(score.task) == score.metric:
-                groups[suite, score.arm, score.seed, score.identity[-1]].append(score)
+                groups[suite, *shared, score.arm, score.seed, score.identity[-1]][score.task] = (
+                    score
+                )
     return [
-        _mean(str(suite), parts)
+        _mean(str(suite), list(parts.values()))
         for (suite, *_), parts in groups.items()
         if len(parts) == len(AVERAGED[str(suite)])
     ]
@@ -108,8 +110,10 @@ def _mean(suite: str, parts: list[Score]) -> Score:
         if None not in ends:
             margins = (end - part.value for end, part in zip(ends, parts, strict=True))
             bounds[side] = value + sign * math.hypot(*margins) / len(parts)
-    count = sum(part.n for part in parts)
+    count, of = sum(part.n for part in parts), parts[0].of
+    if of:
+        of = {**of, "data": short_digest({part.task: part.of["data"] for part in parts})}
     return parts[0].model_copy(
-        update={"task": suite, "metric": "average", "value": value, "n": count}
+        update={"task": suite, "metric": "average", "value": value, "n": count, "of": of}
         | {"low": None, "high": None, **bounds}
     )

@@ -80,7 +80,13 @@ class Geometry(Evaluator):
             request, task, max(lengths), filler=not request.corpora
         ):
             list(prompts(haystack, *arguments))
-            work.append(Work(condition, partial(score, haystack, *arguments)))
+            work.append(
+                Work(
+                    condition,
+                    partial(score, haystack, *arguments),
+                    sample=request.options.chosen_depths,
+                )
+            )
         return work
 
 
