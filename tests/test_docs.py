@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 from importlib import import_module
 from pathlib import Path
 
@@ -43,16 +44,26 @@ def commands(script):
 def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small.write_corpus(Path("books/train"))
-    small.write_corpus(Path("books/test"), 1, 700)
+    book = small.write_corpus(Path("books/test"), 1, 700) / "0.txt"
+    book.rename(book.with_name("book.txt"))
+    subprocess.run(
+        re.search("^echo .*", TUTORIAL.read_text("utf-8"), re.M)[0], shell=True, check=True
+    )
     Path("mine.yaml").write_text(*blocks(TUTORIAL, "yaml"))
-    toy = ["model.hidden_size=24", "model.intermediate_size=8", "train.length=16", "eval.limit=1"]
-    toy = ["--steps", "2", *(f"--set={change}" for change in [*toy, "eval.lengths=[16]"])]
+    toy = ["model.hidden_size=24", "model.intermediate_size=8", "train.length=64", "eval.limit=1"]
+    toy = [
+        "--steps",
+        "2",
+        *(f"--set={change}" for change in [*toy, "eval.lengths=[16]", "eval.tasks=[]"]),
+    ]
     smaller = {"train": toy, "study": [*toy, "--seed", "0", "--workers", "1"]}
     smaller["eval"] = ["--limit", "1"]
     for words in commands("".join(blocks(TUTORIAL, "sh"))):
         if words[0] != "bench":  # It has no smaller form, and its own tests.
             app([*words, *smaller.get(words[0], [])], standalone_mode=False)
-    assert all(word in Path("compare.html").read_text("utf-8") for word in ("ccq off", "delayed"))
+    assert all(
+        word in Path("compare.html").read_text("utf-8") for word in ("copy_head off", "delayed")
+    )
     exec(*blocks(TUTORIAL, "python"), {})
 
 

@@ -51,6 +51,7 @@ MIXERS = {
     },
     "gla": {"mixer": "gla", "num_heads": 2},
     "gla-ccq": {"mixer": "gla", "num_heads": 2, "ccq": STRONG},
+    "gla-unit-keys": {"mixer": "gla", "num_heads": 2, "unit_keys": True, "ccq": STRONG},
     "gla-head-conv-uncentred": {
         "mixer": "gla",
         "num_heads": 2,

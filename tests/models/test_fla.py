@@ -74,3 +74,32 @@ def test_a_config_that_is_not_understood_is_refused(delta, change):
     file.write_text(json.dumps({**json.loads(file.read_text()), **change}))
     with pytest.raises(UserError, match=next(iter(change)).replace("model_type", "rwkv7")):
         LengthwiseForCausalLM.from_fla(delta)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gla", "ccq_gla"), ("delta", "ccq_gdn")])
+def test_the_ccq_authors_checkpoints(saved, name, kind, tmp_path):
+    """They are FLA's, with a gate in each layer and three more options."""
+    folder = shutil.copytree(saved / name, tmp_path / name)
+    wanted, weights = (
+        LengthwiseForCausalLM.from_fla(folder),
+        load_file(folder / "model.safetensors"),
+    )
+    wanted.add_ccq(centered=False)
+    for n, block in enumerate(wanted.blocks()):
+        block.attn.unit_keys = True
+        for part, x in zoo.randomise(block.attn.ccq.gate).state_dict().items():
+            weights[f"model.layers.{n}.attn.erase_lambda_proj.{part}"] = x.add_(
+                4 * (part == "bias")
+            )
+    save_file({key: x.clone() for key, x in weights.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": kind, "subtract_mean": False, "erase_lambda_init": 0.01}
+    (folder / "config.json").write_text(json.dumps({**config, "enable_ccq": True}))
+    x = load_file(saved / f"{name}.safetensors")["tokens"]
+    zoo.close(load_model(str(folder))(x).logits, wanted(x).logits)
+    (folder / "config.json").write_text(json.dumps({**config, "enable_ccq": False}))
+    if kind == "ccq_gla":
+        with pytest.raises(UserError, match="enable_ccq=False"):
+            load_model(str(folder))
+    else:
+        zoo.close(load_model(str(folder))(x).logits, load_model(str(saved / name))(x).logits)

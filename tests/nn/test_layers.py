@@ -127,3 +127,11 @@ def test_ccq_switched_off_only_normalises():
 def test_impossible_sizes_are_named(build, named):
     with pytest.raises(ValueError, match=named):
         build()
+
+
+def test_gla_writes_unit_keys_only_if_asked():
+    x = torch.randn(1, 1, 8)
+    for unit_keys in (False, True):
+        layer = randomise(nn.GatedLinearAttention(8, 1, unit_keys=unit_keys))
+        key = 1 if unit_keys else layer.k_proj(x).norm()
+        close(layer(x)[1].memory.norm(), key * layer.v_proj(x).norm())

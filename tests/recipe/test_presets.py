@@ -56,3 +56,17 @@ def test_a_tiny_preset_learns(name, corpus, tmp_path):
     run = jobs.train(name, data=corpus, out=tmp_path, steps=12, changes=changes)
     first, *_, last = metrics.read(run / "metrics.jsonl")
     assert last["loss"] < first["loss"] - 1
+
+
+@pytest.mark.parametrize(
+    ("arm", "sizes"),
+    [
+        ("ccq-gated-deltanet", (512.5, 1387.5)),
+        ("ccq-gla", (513.1, 1388.3)),
+        ("mamba2", (510.1, 1371.8)),
+        ("transformer", (515.2, 1364.3)),
+    ],
+)
+def test_the_models_have_the_parameters_that_the_authors_state(arm, sizes):
+    found = [millions(f"{name}:{arm}") for name in ("ccq-500m", "ccq-1.3b")]
+    assert found == pytest.approx(sizes, abs=0.06)

@@ -45,7 +45,8 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
     def from_fla(cls, source: PathLike, *, dtype: torch.dtype = torch.float32) -> Self:
         """Load a GLA or Gated DeltaNet of flash-linear-attention, from a folder or the Hub.
 
-        A config key or a tensor that is not understood is an error.
+        The CCQ authors' `ccq_gla` and `ccq_gdn` load too. A config key or a tensor that is not
+        understood is an error.
         """
         folder = fla.download(os.fspath(source))
         config = fla.read_config(folder)

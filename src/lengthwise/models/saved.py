@@ -39,7 +39,7 @@ def load_causal_lm(source: str, only_ours: bool = False) -> Any:
     logging.disable_progress_bar()
     try:
         kind = LengthwiseConfig.get_config_dict(source)[0].get("model_type")
-        if kind in list(fla.OPTIONS):
+        if kind in fla.KINDS:
             return LengthwiseForCausalLM.from_fla(source)
         ours = kind == LengthwiseConfig.model_type
         if only_ours and not ours:

@@ -10,6 +10,7 @@ from lengthwise.nn.basics import Linear, RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_choice, require_positive
+from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import GLA
 
@@ -37,6 +38,7 @@ class GatedLinearAttention(LinearMixer):
         feature_map: "hedgehog" maps queries and keys to positive features of twice the size.
         use_output_gate: Whether the normalised output is gated.
         gate_low_rank_dim, gate_logit_normalizer: g = logsigmoid(W₂ W₁ x + b) / normalizer.
+        unit_keys: Writes keys of length 1, as the CCQ authors' GLA does when it has CCQ.
         ccq: True, or the options of `CCQ`. It also normalises the query, which plain GLA does not.
     """
 
@@ -55,6 +57,7 @@ class GatedLinearAttention(LinearMixer):
         use_output_gate: bool = True,
         gate_low_rank_dim: int = 16,
         gate_logit_normalizer: int = 16,
+        unit_keys: bool = False,
         ccq: bool | CCQOptions | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
@@ -70,7 +73,7 @@ class GatedLinearAttention(LinearMixer):
         keys, values = num_heads * head_dim, num_heads * value_size
         super().__init__(hidden_size, num_heads, 2 * head_dim if feature_map else head_dim, ccq)
         self.decay, self.gate_logit_normalizer = decay, gate_logit_normalizer
-        self.use_short_conv = use_short_conv
+        self.use_short_conv, self.unit_keys = use_short_conv, unit_keys
 
         self.q_proj = Linear(hidden_size, keys)
         self.k_proj = Linear(hidden_size, keys)
@@ -98,6 +101,8 @@ class GatedLinearAttention(LinearMixer):
         g = F.logsigmoid(widen(self.gk_proj(x))) / self.gate_logit_normalizer
         g = split_heads(g, self.num_heads)
         q, moments = self.clean(q, k, state, call)
+        if self.unit_keys:
+            k = unit(k, self.backend)
         o, memory = self.recall(GLA(q=q, k=k, v=v, g=g), state, call)
 
         gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_heads)

@@ -7,3 +7,8 @@ train: {steps: 400}
 eval:
   limit: 6
   lengths: [512, 1024, 2048, 4096, 8192, 12288, 16384, 20480]
+study:
+  arms:  # GLA as FLA has it by default: no convolution, and raw keys under CCQ too.
+    gla: &plain {model.layers.0.use_short_conv: false}
+    gla-hedgehog: *plain
+    ccq-gla: {<<: *plain, model.layers.0.unit_keys: false}

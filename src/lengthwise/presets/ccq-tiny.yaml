@@ -9,8 +9,9 @@ study:
     mamba2:
       model.layers.0: {mixer: mamba2, state_size: 64, mlp: false, repeat: 8}
     gla: &gla
-      model.layers.0: {mixer: gla, num_heads: 3, expand_k: 1, expand_v: 1, repeat: 4}
+      model.layers.0:
+        {mixer: gla, num_heads: 3, expand_k: 1, expand_v: 1, use_short_conv: true, repeat: 4}
     gla-hedgehog: {<<: *gla, model.layers.0.feature_map: hedgehog}
     gated-deltanet: {model.layers.0.ccq: false}
-    ccq-gla: {<<: *gla, model.layers.0.ccq: true}
+    ccq-gla: {<<: *gla, model.layers.0.ccq: true, model.layers.0.unit_keys: true}
     ccq-gated-deltanet: {}

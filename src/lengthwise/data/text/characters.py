@@ -20,6 +20,8 @@ BLOCK = 2**18  # characters, or bytes of a sample
 
 _COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar", re.DOTALL)
+# With a zero, these mark a binary file. Zeros alone may be a stray or a damaged line of text.
+_CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x1a]")
 # Undecodable bytes become NUL, which no text holds. That lets the error name their line.
 _AS_NUL = "lengthwise.nul"
 codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
@@ -58,8 +60,8 @@ def read_text(path: Path, named: str | None, option: str, *, lines: bool) -> Ite
             if (bad := part.find("\0")) >= 0:
                 line += part.count("\n", 0, bad)
                 raise UserError(
-                    f"{path}, line {line}, is not {encoding} text. Name its encoding, as in "
-                    f"`{option}=cp1252`, or move it out of the data."
+                    f"{path}, line {line}, is not {encoding} text or holds a NUL. Name its "
+                    f"encoding, as in `{option}=cp1252`, or move it out of the data."
                 )
             line += part.count("\n")
             yield part
@@ -75,11 +77,8 @@ def _encoding(path: Path, named: str | None) -> str:
     # Nearly any bytes pass for unmarked UTF-16, whose real texts have zeros in every other byte.
     fewer, more = sorted(sample[first::2].count(0) for first in (0, 1))
     wide = 4 * more > len(sample) > 50 * fewer
-    if (
-        more
-        and not wide
-        and not codecs.lookup(named or "utf-8").name.startswith(("utf-16", "utf-32"))
-    ):
+    named_wide = codecs.lookup(named or "utf-8").name.startswith(("utf-16", "utf-32"))
+    if more and not (wide or named_wide) and _CONTROL_BYTE.search(sample):
         raise UserError(
             f"{path} is a binary file, not text. Move it out of the data, or name only the text "
             "with a pattern such as '*.txt'."

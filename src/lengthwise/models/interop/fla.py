@@ -1,4 +1,7 @@
-"""Reads flash-linear-attention's GLA and Gated DeltaNet checkpoints. It does not import FLA."""
+"""Reads flash-linear-attention's GLA and Gated DeltaNet checkpoints, and the CCQ authors'.
+
+It imports neither library.
+"""
 
 import re
 from pathlib import Path
@@ -24,6 +27,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         **{"use_short_conv": True, "conv_size": 4, "use_gate": True, "allow_neg_eigval": False},
     },
 }
+# The CCQ authors' model types, and the backbone of each.
+WITH_CCQ = {"ccq_gla": "gla", "ccq_gdn": "gated_deltanet"}
+KINDS = [*OPTIONS, *WITH_CCQ]
 _DEPTHS = {"gla": 24, "gated_deltanet": 21}
 _SHARED = {
     **{"vocab_size": 32000, "hidden_size": 2048, "tie_word_embeddings": False},
@@ -65,8 +71,9 @@ def read_config(folder: Path) -> LengthwiseConfig:
     if not file.is_file():
         raise UserError(f"{folder} has no config.json.")
     theirs = read_json(file)
-    if (kind := theirs.pop("model_type", None)) not in list(OPTIONS):
-        raise UserError(f"{folder} holds a {kind!r} model. from_fla reads {' and '.join(OPTIONS)}.")
+    if (kind := theirs.pop("model_type", None)) not in KINDS:
+        raise UserError(f"{folder} holds a {kind!r} model. from_fla reads {', '.join(KINDS)}.")
+    has_ccq, kind = kind in WITH_CCQ, WITH_CCQ.get(kind, kind)
     layer = {key: theirs.pop(key, default) for key, default in OPTIONS[kind].items()}
     layer |= {"mixer": kind, "repeat": theirs.pop("num_hidden_layers", _DEPTHS[kind])}
     ours: dict[str, Any] = {key: theirs.pop(key, default) for key, default in _SHARED.items()}
@@ -75,6 +82,15 @@ def read_config(folder: Path) -> LengthwiseConfig:
     ours["intermediate_size"] = theirs.pop("intermediate_size", None) or 256 * -(-width // 256)
 
     supported = {**_SUPPORTED, "num_kv_heads": (None, layer["num_heads"])}
+    if has_ccq:
+        layer["ccq"] = {
+            "centered": theirs.pop("subtract_mean", True),
+            "initial_strength": theirs.pop("erase_lambda_init", 0.01),
+        }
+        if kind == "gla":  # Their GLA layer has no switch, so false would have no clear meaning.
+            layer["unit_keys"], supported["enable_ccq"] = True, (True,)
+        else:
+            ours["ccq_enabled"] = theirs.pop("enable_ccq", True)
     for key, value in theirs.items():
         if key in supported and value not in supported[key]:
             raise UserError(f"{file} has {key}={value!r}, which Lengthwise does not implement.")
@@ -91,7 +107,8 @@ def read_weights(folder: Path, config: LengthwiseConfig) -> dict[str, Tensor]:
             gate, up = (half.clone() for half in tensor.chunk(2))
             weights |= {name: gate, name.replace("gate_proj", "up_proj"): up}
         elif not name.endswith(".attn.D"):  # Older Gated DeltaNets saved it, and never read it.
-            weights[name.replace(".g_norm.", ".g_norm_swish_gate.")] = tensor
+            name = name.replace(".g_norm.", ".g_norm_swish_gate.")
+            weights[name.replace(".erase_lambda_proj.", ".ccq.gate.")] = tensor
     if config.tie_word_embeddings and "model.embeddings.weight" in weights:
         weights["lm_head.weight"] = weights["model.embeddings.weight"]
     return weights
