@@ -47,11 +47,16 @@ MIXERS = {
         "num_v_heads": 4,
         "allow_neg_eigval": True,
         "conv_bias": True,
-        "ccq": STRONG,
+        "ccq": {**STRONG, "steps": 2},
     },
     "gla": {"mixer": "gla", "num_heads": 2},
     "gla-ccq": {"mixer": "gla", "num_heads": 2, "ccq": STRONG},
-    "gla-unit-keys": {"mixer": "gla", "num_heads": 2, "unit_keys": True, "ccq": STRONG},
+    "gla-unit-keys-steps": {
+        "mixer": "gla",
+        "num_heads": 2,
+        "unit_keys": True,
+        "ccq": {**STRONG, "steps": 3},
+    },
     "gla-head-conv-uncentred": {
         "mixer": "gla",
         "num_heads": 2,

@@ -6,13 +6,13 @@
 namespace lengthwise {
 namespace {
 
-// q, k, strength, second moments, first moments, counts, mask, cu_seqlens, centered
+// q, k, strength, second moments, first moments, counts, mask, cu_seqlens, centered, steps
 using Inputs = std::tuple<Array, Array, Array, Array, Array, Integers, std::optional<Mask>,
-                          std::optional<Integers>, bool>;
+                          std::optional<Integers>, bool, Index>;
 
 // Fills in what every direction shares, and returns B and T.
 std::pair<Index, Index> read(Ccq& a, const Inputs& inputs) {
-  const auto& [q, k, strength, second, first, counts, mask, offsets, centered] = inputs;
+  const auto& [q, k, strength, second, first, counts, mask, offsets, centered, steps] = inputs;
   const Index B = extent(q, "q", 0), T = extent(q, "q", 1);
   a.H = extent(q, "q", 2), a.K = extent(q, "q", 3);
   require(a.H > 0 && a.K > 0, "q", "needs at least one head and one channel");
@@ -20,7 +20,8 @@ std::pair<Index, Index> read(Ccq& a, const Inputs& inputs) {
   a.q = view(q, "q", {B, T, a.H, a.K});
   a.k = view(k, "k", {B, T, a.H, a.K});
   a.strength = view(strength, "strength", {B, T, a.H});
-  a.centered = centered;
+  require(steps > 0, "steps", "must be at least 1");
+  a.centered = centered, a.steps = steps;
   read_moments(a, second, first, counts);
   return {B, T};
 }

@@ -69,15 +69,17 @@ void mlp_step(const Array& x, const std::array<Linear, 3>& linears, const Array&
   run(out, threads);
 }
 
-// the gate, or else a fixed strength; centered; second, first and pending moments, and counts
-using Curvature = std::tuple<std::optional<Linear>, float, bool, Array, Array, Array, Integers>;
+// the gate, or else a fixed strength; centered; steps; second, first and pending moments, and
+// counts
+using Cleaning =
+    std::tuple<std::optional<Linear>, float, bool, Index, Array, Array, Array, Integers>;
 // heads, A_log, dt_bias, the largest beta, the norm's weight and its eps
 using Constants = std::tuple<Index, Array, Array, float, Array, float>;
 
 // Everything is checked before the first state changes.
 void delta_net_step(const Array& x, const std::optional<Mask>& mask,
                     const std::array<Linear, 7>& linears, const std::array<Taps, 3>& taps,
-                    const Constants& constants, const std::optional<Curvature>& curvature,
+                    const Constants& constants, const std::optional<Cleaning>& cleaning,
                     const Array& state, const Array& y, int threads) {
   const auto& [q_proj, k_proj, v_proj, a_proj, b_proj, g_proj, o_proj] = linears;
   const auto& [H, A_log, dt_bias, largest_beta, norm_weight, eps] = constants;
@@ -107,9 +109,9 @@ void delta_net_step(const Array& x, const std::optional<Mask>& mask,
 
   CcqStep ccq;
   Projections ccq_gate{{B, H * K}, q.whole(), {}};
-  if (curvature) {
-    const auto& [linear, fixed, centered, second, first, pending, counts] = *curvature;
-    ccq.H = H, ccq.K = K, ccq.sequences = tokens, ccq.centered = centered;
+  if (cleaning) {
+    const auto& [linear, fixed, centered, steps, second, first, pending, counts] = *cleaning;
+    ccq.H = H, ccq.K = K, ccq.sequences = tokens, ccq.centered = centered, ccq.steps = steps;
     ccq.q = ccq.out = q.heads(H), ccq.k = k.heads(H), ccq.strength = strength.heads(H);
     read_moments(ccq, second, first, counts);
     read_pending(ccq, pending);
@@ -141,7 +143,7 @@ void delta_net_step(const Array& x, const std::optional<Mask>& mask,
     run(ccq_gate, threads);
     for (float& logit : strength.values) logit = sigmoid(logit);
   }
-  curvature ? run(ccq, threads) : run(unit(q, H), threads);
+  cleaning ? run(ccq, threads) : run(unit(q, H), threads);
   run(unit(k, H), threads);
   run(memory, threads);
   run(norm, threads);

@@ -1,15 +1,18 @@
-// The curvature-conditioned query, backward, with no saved moments. Σ is symmetric, so with e the
-// gradient of the output, a first sweep is the forward pass applied to e:
+// The curvature-conditioned query, backward, with no saved moments. The forward pass takes x⁰ = q
+// to xⁿ in n steps, and eˢ is the gradient of xˢ. Σ is symmetric, so a first sweep takes the same
+// steps from the output's gradient eⁿ:
 //
-//   dqᵢ = eᵢ − λᵢ Σᵢ eᵢ        dλᵢ = −qᵢ · Σᵢ eᵢ
+//   eˢ = eˢ⁺¹ − λ Σ eˢ⁺¹        dq = e⁰        dλ = −n q · Σ e¹
 //
-// A second sweep runs in reverse. With wᵢ = −λᵢ eᵢ / tᵢ:
+// A second sweep runs in reverse. With w = −λ eˢ⁺¹ / t and x = xˢ, and sums over the steps too:
 //
-//   dkⱼ = Gⱼ kⱼ + hⱼ      Gⱼ = Σ_{i>=j} wᵢ qᵢᵀ + qᵢ wᵢᵀ      hⱼ = −Σ_{i>=j} (μᵢ·qᵢ) wᵢ + (μᵢ·wᵢ) qᵢ
+//   dkⱼ = Gⱼ kⱼ + hⱼ      Gⱼ = Σ_{i>=j} wᵢ xᵢᵀ + xᵢ wᵢᵀ      hⱼ = −Σ_{i>=j} (μᵢ·xᵢ) wᵢ + (μᵢ·wᵢ) xᵢ
 //
 // G and h start from the gradient of the final moments and end as that of the initial ones. A
 // stored element off the diagonal stands for two of the matrix, so G is that gradient with its
 // diagonal doubled.
+#include <optional>
+
 #include "ccq/covariance.h"
 #include "core/parallel.h"
 
@@ -23,7 +26,8 @@ class Worker {
   void run(Index task) {
     const Index n = task / args_.H, head = task % args_.H;
     const Sequence& sequence = args_.sequences[n];
-    along_mean_.resize(sequence.length());
+    along_mean_.resize(sequence.length() * args_.steps);
+    if (args_.steps > 1) between_.emplace(sequence.chunks() * 2 * (args_.steps - 1) * kChunk, K_);
     covariance_.start(n, head);
     for (Index c = 0; c < sequence.chunks(); ++c) {
       read(sequence.chunk(c), head);
@@ -55,14 +59,32 @@ class Worker {
     }
   }
 
+  // xˢ and eˢ⁺¹, which meet in step s, for the chunk that starts at token `first`.
+  Matrix x(Index first, Index s) const { return s == 0 ? Matrix(q_.rows) : kept(first, 2 * s - 2); }
+  Matrix e(Index first, Index s) const {
+    return s == args_.steps - 1 ? Matrix(e_) : kept(first, 2 * s + 1);
+  }
+  Matrix kept(Index first, Index slot) const {
+    return between_->from_row(first * 2 * (args_.steps - 1) + slot * kChunk);
+  }
+
   void differentiate_queries(Index head, Index first) {
-    covariance_.apply(d_, e_, k_.rows, tokens_.count);
+    const Index steps = args_.steps;
+    covariance_.enter(k_.rows, tokens_.count);
+    for (Index s = 1; s < steps; ++s) covariance_.descend(x(first, s), x(first, s - 1), strength_);
+    for (Index s = steps - 1; s >= 0; --s) {
+      covariance_.descend(s == 0 ? Matrix(d_) : e(first, s - 1), e(first, s), strength_);
+    }
+    covariance_.leave();
+
     float d_strength[kChunk];
     for (int i = 0; i < tokens_.count; ++i) {
-      d_strength[i] = -dot(q_.rows[i], d_[i], K_);
-      blend(d_[i], -strength_[i], d_[i], 1.f, e_[i], K_);
+      d_strength[i] = -float(steps) * dot(q_.rows[i], covariance_.slope()[i], K_);
       const float* mean = covariance_.means()[i];
-      along_mean_[first + i] = {dot(mean, q_.rows[i], K_), dot(mean, e_[i], K_)};
+      for (Index s = 0; args_.centered && s < steps; ++s) {
+        along_mean_[(first + i) * steps + s] = {dot(mean, x(first, s)[i], K_),
+                                                dot(mean, e(first, s)[i], K_)};
+      }
     }
     q_.differentiate(d_);
     tokens_.write(args_.dq, d_, head, args_.K);
@@ -70,47 +92,54 @@ class Worker {
   }
 
   void differentiate_keys(Index head, Index first, Index earlier) {
-    const Matrix qw = stack_, wq = stack_.from_row(kChunk), G = d_moments_.second;
+    const Matrix xw = stack_, wx = stack_.from_row(kChunk), G = d_moments_.second;
+    float weights[kChunk];
     block_.clear();
     for (int i = kChunk - 1; i >= 0; --i) {
-      const float weight = -strength_[i] / float(earlier + first + i + 1);
-      scale(wq[i], weight, e_[i], K_);
-      std::copy_n(q_.rows[i], K_, qw[i]);
-      std::copy_n(q_.rows[i], K_, wq[kChunk + i]);
-      if (args_.centered && i < tokens_.count) {
-        add(block_[0], -along_mean_[first + i].q, wq[i], K_);
-        add(block_[0], -along_mean_[first + i].e * weight, qw[i], K_);
+      weights[i] = -strength_[i] / float(earlier + first + i + 1);
+      for (Index s = 0; args_.centered && i < tokens_.count && s < args_.steps; ++s) {
+        const AlongMean along = along_mean_[(first + i) * args_.steps + s];
+        add(block_[0], -along.x * weights[i], e(first, s)[i], K_);
+        add(block_[0], -along.e * weights[i], x(first, s)[i], K_);
       }
       blend(d_[i], 1.f, d_moments_.first[0], 1.f, block_[0], K_);
     }
     add(d_moments_.first[0], 1.f, block_[0], K_);
+    product(d_, Matrix(k_.rows), G, {kChunk, K_, K_}, Plus{d_});
 
     transpose(keys_t_, k_.rows, kChunk, K_);
-    product(scores_, qw, keys_t_, {2 * kChunk, kChunk, K_});
-    for (int row = 0; row < 2 * kChunk; ++row) {
-      std::fill(scores_[row] + row % kChunk + 1, scores_[row] + kChunk, 0.f);
+    for (Index s = 0; s < args_.steps; ++s) {
+      for (int i = 0; i < kChunk; ++i) {
+        scale(wx[i], weights[i], e(first, s)[i], K_);
+        std::copy_n(x(first, s)[i], K_, xw[i]);
+        std::copy_n(x(first, s)[i], K_, wx[kChunk + i]);
+      }
+      product(scores_, xw, keys_t_, {2 * kChunk, kChunk, K_});
+      for (int row = 0; row < 2 * kChunk; ++row) {
+        std::fill(scores_[row] + row % kChunk + 1, scores_[row] + kChunk, 0.f);
+      }
+      product(d_, Transposed{scores_}, wx, {kChunk, K_, 2 * kChunk}, Plus{d_});
+      product(G, Transposed{xw}, wx, {K_, K_, 2 * kChunk}, Plus{G});
     }
-    product(d_, Matrix(k_.rows), G, {kChunk, K_, K_}, Plus{d_});
-    product(d_, Transposed{scores_}, wq, {kChunk, K_, 2 * kChunk}, Plus{d_});
-    product(G, Transposed{qw}, wq, {K_, K_, 2 * kChunk}, Plus{G});
     k_.differentiate(d_);
     tokens_.write(args_.dk, d_, head, args_.K);
   }
 
   struct AlongMean {
-    float q, e;
+    float x, e;
   };
 
   const CcqBackward& args_;
   const Index K_;
   Covariance covariance_{args_};
   DenseMoments d_moments_{args_.K};
-  std::vector<AlongMean> along_mean_;  // μ·q and μ·e for each token, from the first sweep
+  std::vector<AlongMean> along_mean_;  // μ·x and μ·e for each token and step, from the first sweep
+  std::optional<Buffer> between_;      // and its x and e between the steps
   Tokens tokens_;
   float strength_[kChunk];
   UnitRows q_{args_.K}, k_{args_.K};
   Buffer e_{kChunk, K_}, d_{kChunk, K_};
-  Buffer stack_{3 * kChunk, K_};  // q, w and q again: both orders of the pair are views of it
+  Buffer stack_{3 * kChunk, K_};  // x, w and x again: both orders of the pair are views of it
   Buffer keys_t_{K_, kChunk}, scores_{2 * kChunk, kChunk}, block_{1, K_};
 };
 

@@ -45,7 +45,7 @@ struct UnitRows {
 struct DenseMoments {
   explicit DenseMoments(Index K) : K(K), second(padded(K), K), first(1, K) {}
 
-  // The diagonal is multiplied by `diagonal`, which gradients need: see ccq_backward.cpp.
+  // The diagonal is multiplied by `diagonal`, which gradients need: see backward.cpp.
   void read(const Moments& from, Index n, Index head, float diagonal = 1.f) {
     second.clear();
     const float* packed = from.second(n, head).floats();
@@ -78,37 +78,57 @@ class Covariance {
     count_ = args_.counts[n];
   }
 
-  // outᵢ = Σᵢ xᵢ. The chunk's keys then join the moments as one block, which keeps them from
-  // drifting.
-  void apply(Matrix out, Matrix x, Matrix keys, int count) {
+  // Moves on to a chunk. Its keys must stay where they are until `leave`.
+  void enter(Matrix keys, int count) {
+    keys_ = keys, in_chunk_ = count;
     transpose(keys_t_, keys, kChunk, K_);
+    block_.clear();
+    for (int i = 0; i < count; ++i) {
+      shares_[i] = 1.f / float(count_ + i + 1);
+      add(block_[0], 1.f, keys[i], K_);
+      blend(means_[i], shares_[i], moments_.first[0], shares_[i], block_[0], K_);
+    }
+  }
+
+  // outᵢ = Σᵢ xᵢ
+  void apply(Matrix out, Matrix x) {
     product(scores_, x, keys_t_, {kChunk, kChunk, K_});
     for (int i = 0; i < kChunk; ++i) std::fill(scores_[i] + i + 1, scores_[i] + kChunk, 0.f);
     product(out, x, moments_.second, {kChunk, K_, K_});
-    product(out, Matrix(scores_), keys, {kChunk, K_, kChunk}, Plus{out});
-    product(moments_.second, Transposed{keys}, keys, {K_, K_, kChunk}, Plus{moments_.second});
-
-    block_.clear();
-    for (int i = 0; i < count; ++i) {
-      const float share = 1.f / float(count_ + i + 1);
-      add(block_[0], 1.f, keys[i], K_);
-      blend(means_[i], share, moments_.first[0], share, block_[0], K_);
+    product(out, Matrix(scores_), keys_, {kChunk, K_, kChunk}, Plus{out});
+    for (int i = 0; i < in_chunk_; ++i) {
       const float along_mean = args_.centered ? dot(means_[i], x[i], K_) : 0.f;
-      blend(out[i], share, out[i], -along_mean, means_[i], K_);
+      blend(out[i], shares_[i], out[i], -along_mean, means_[i], K_);
     }
+  }
+
+  // One gradient step: outᵢ = xᵢ − λᵢ Σᵢ xᵢ. `out` may be x.
+  void descend(Matrix out, Matrix x, const float* strength) {
+    apply(slope_, x);
+    for (int i = 0; i < kChunk; ++i) blend(out[i], -strength[i], slope_[i], 1.f, x[i], K_);
+  }
+
+  // The chunk's keys join the moments as one block, which keeps them from drifting.
+  void leave() {
+    product(moments_.second, Transposed{keys_}, keys_, {K_, K_, kChunk}, Plus{moments_.second});
     add(moments_.first[0], 1.f, block_[0], K_);
-    count_ += count;
+    count_ += in_chunk_;
   }
 
   const DenseMoments& moments() const { return moments_; }
-  Matrix means() const { return means_; }  // μᵢ for the last chunk
+  Matrix means() const { return means_; }  // μᵢ for the chunk
+  Matrix slope() const { return slope_; }  // Σᵢ xᵢ, from the latest step
 
  private:
   const Ccq& args_;
   const Index K_;
   DenseMoments moments_;
   Index count_ = 0;
+  Matrix keys_{};
+  int in_chunk_ = 0;
+  float shares_[kChunk];  // 1 / tᵢ
   Buffer keys_t_{K_, kChunk}, scores_{kChunk, kChunk}, means_{kChunk, K_}, block_{1, K_};
+  Buffer slope_{kChunk, K_};
 };
 
 }  // namespace lengthwise

@@ -1,6 +1,6 @@
 // The curvature-conditioned query, forward. With unit q and k, and Σ as in ccq/covariance.h:
 //
-//   outᵢ = qᵢ − λᵢ Σᵢ qᵢ
+//   outᵢ = (I − λᵢ Σᵢ)ⁿ qᵢ        for n steps
 #include "ccq/covariance.h"
 #include "core/parallel.h"
 
@@ -23,11 +23,10 @@ class Worker {
       k_.read(tokens, args_.k, head);
       PrefetchQueue::own().clear();
       for (const Tensor* tensor : {&args_.q, &args_.k, &args_.out}) next.prefetch(*tensor, head, K);
-      covariance_.apply(out_, q_.rows, k_.rows, tokens.count);
-      for (int i = 0; i < kChunk; ++i) {
-        blend(out_[i], -strength[i], out_[i], 1.f, q_.rows[i], padded(K));
-      }
-      tokens.write(args_.out, out_, head, K);
+      covariance_.enter(k_.rows, tokens.count);
+      for (Index s = 0; s < args_.steps; ++s) covariance_.descend(q_.rows, q_.rows, strength);
+      covariance_.leave();
+      tokens.write(args_.out, q_.rows, head, K);
     }
     covariance_.moments().write(args_.final, n, head);
   }
@@ -36,7 +35,6 @@ class Worker {
   const CcqForward& args_;
   Covariance covariance_{args_};
   UnitRows q_{args_.K}, k_{args_.K};
-  Buffer out_{kChunk, args_.K};
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The curvature-conditioned query, one token, in place. With P the keys still pending:
 //
-//   out = q − λ ((M q + Pᵀ P q) / t − μ (μ·q))
+//   q −= λ ((M q + Pᵀ P q) / t − μ (μ·q))        once for each step
 //
 // A key waits in P until the last slot fills, and then all join M together. Adding them one at a
 // time would drift, and this way most steps only read M.
@@ -18,7 +18,7 @@ class Worker {
     const Index n = task / args_.H, head = task % args_.H, K = args_.K;
     if (args_.sequences[n].length() == 0) return;
     const Index slot = args_.counts[n] % args_.slots;
-    float *q = rows_[0], *out = rows_[1], *total = rows_[2], *block = rows_[3];
+    float *q = rows_[0], *slope = rows_[1], *total = rows_[2], *block = rows_[3];
     float* second = args_.moments.second(n, head).floats();
 
     args_.q(n, 0, head).read(q, K);
@@ -27,19 +27,19 @@ class Worker {
     args_.k(n, 0, head).read(keys_[slot], K);
     normalize(keys_[slot], K_);
 
-    multiply(out, second, q);
     std::fill_n(block, K_, 0.f);
-    for (Index s = 0; s <= slot; ++s) {
-      add(out, dot(keys_[s], q, K_), keys_[s], K_);
-      add(block, 1.f, keys_[s], K_);
-    }
+    for (Index s = 0; s <= slot; ++s) add(block, 1.f, keys_[s], K_);
     args_.moments.first(n, head).read(total, K);
     add(total, 1.f, block, K_);
 
     const float share = 1.f / float(args_.counts[n] + 1);
-    if (args_.centered) add(out, -share * dot(total, q, K_), total, K_);
-    blend(out, -share * args_.strength(n, 0, head).get(), out, 1.f, q, K_);
-    args_.out(n, 0, head).write(out, K);
+    for (Index step = 0; step < args_.steps; ++step) {
+      multiply(slope, second, q);
+      for (Index s = 0; s <= slot; ++s) add(slope, dot(keys_[s], q, K_), keys_[s], K_);
+      if (args_.centered) add(slope, -share * dot(total, q, K_), total, K_);
+      blend(q, -share * args_.strength(n, 0, head).get(), slope, 1.f, q, K_);
+    }
+    args_.out(n, 0, head).write(q, K);
 
     if (slot + 1 < args_.slots) {
       args_.pending(n, head, slot).write(keys_[slot], K);

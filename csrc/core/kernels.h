@@ -58,6 +58,7 @@ struct Ccq {
   Tensor q, k;      // [B, T, H, K]
   Tensor strength;  // [B, T, H]
   bool centered;
+  Index steps = 1;
   Moments moments;
   std::vector<Index> counts;  // [N]: the real tokens before this call
 

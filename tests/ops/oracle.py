@@ -42,7 +42,7 @@ def unit(x):
     return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
 
-def ccq(q, k, strength, *, centered=True, earlier_keys=None, mask=None, cu_seqlens=None):
+def ccq(q, k, strength, *, centered=True, steps=1, earlier_keys=None, mask=None, cu_seqlens=None):
     """Return q_clean and the final C, μ and t. `earlier_keys` is [N, tokens, H, K]."""
     rows, finals = {}, []
     for n, (b, times) in enumerate(spans(q, cu_seqlens)):
@@ -57,6 +57,7 @@ def ccq(q, k, strength, *, centered=True, earlier_keys=None, mask=None, cu_seqle
             covariance = second / count
             if centered:
                 covariance = covariance - torch.einsum("hi,hj->hij", first, first) / count**2
-            rows[b, t] = query - strength[b, t, :, None] * (covariance @ query[..., None])[..., 0]
+            step = torch.eye(q.shape[-1]).to(q) - strength[b, t, :, None, None] * covariance
+            rows[b, t] = (torch.linalg.matrix_power(step, steps) @ query[..., None])[..., 0]
         finals.append((second / max(count, 1), first / max(count, 1), torch.tensor(count)))
     return assemble(rows, q), *map(torch.stack, zip(*finals, strict=True))

@@ -12,7 +12,7 @@ from lengthwise import ops
 from tests.ops import oracle
 
 RULES = ["gla_head", "gla_channel", "delta"]
-OPS = [*RULES, "ccq", "ccq_uncentered"]
+OPS = [*RULES, "ccq", "ccq_uncentered", "ccq_steps"]
 TOLERANCE = 1e-4
 
 
@@ -78,7 +78,9 @@ class Problem:
                 "k": keys(B, T),
                 "strength": 1 - torch.rand(B, T, H) / 5,
             }
-            self.options["centered"] = self.op == "ccq"
+            self.options["centered"] = self.op != "ccq_uncentered"
+            if self.op == "ccq_steps":
+                self.options["steps"] = 3
             if self.initial:
                 self.inputs["earlier_keys"] = keys(N, 5)
             return

@@ -61,6 +61,8 @@ def test_a_wrong_tensor(op, name, step, spoil):
         ("delta", "cu_seqlens", [0, 4]),
         ("delta", "cu_seqlens", torch.tensor([0.0, 4])),
         ("ccq", "centered", "no"),
+        ("ccq", "steps", 0),
+        ("ccq", "steps", 2.0),
         ("ccq", "initial_state", torch.zeros(2, 2, 8, 8)),
         ("ccq", "initial_state", ops.KeyMoments.zeros(2, 2, 9)),
         ("ccq", "initial_state", ops.KeyMoments.zeros(2, 2, 8, dtype=torch.float64)),

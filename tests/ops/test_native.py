@@ -48,9 +48,11 @@ def test_ccq_passes_opcheck():
     q, k, strength = Problem("ccq", initial=False).inputs.values()
     second, first, pending, count = ops.KeyMoments.zeros(2, 2, 8)._tensors()
     token = q[:, 0], k[:, 0], strength[:, 0]
-    torch.library.opcheck(operators.ccq_step, (*token, second, first, pending, count, None, True))
+    torch.library.opcheck(
+        operators.ccq_step, (*token, second, first, pending, count, None, True, 2)
+    )
     tracked = [x.clone().requires_grad_() for x in (q, k, strength, second, first)]
-    torch.library.opcheck(operators.ccq, (*tracked, count, None, None, True))
+    torch.library.opcheck(operators.ccq, (*tracked, count, None, None, True, 2))
 
 
 @pytest.mark.parametrize("op", OPS)

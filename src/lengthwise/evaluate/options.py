@@ -24,6 +24,8 @@ class Changes(Settings):
 
     ccq: bool | None = None
     strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
+    steps: int | None = Field(default=None, ge=1, le=1024)  # of CCQ
+    centered: bool | None = None
     attention: bool | None = None
     copy_head: bool | None = None
     temperature: float | None = Field(default=None, ge=1e-20)  # divides the attention scores
@@ -51,8 +53,9 @@ class Changes(Settings):
         copying = model.config.copy_enabled
         if self.copy_head is not None and model.config.copy_head is None:
             raise UserError("This model has no copy head to change.")
-        if self.ccq is False and self.strength is not None:
-            raise UserError("strength has no effect while ccq is off. Set only one of them.")
+        of_ccq = [name for name in ("strength", "steps", "centered") if name in self.condition]
+        if of_ccq and self.ccq is False:
+            raise UserError(f"{of_ccq[0]} has no effect while ccq is off. Set only one of them.")
         if self.ccq is not None:
             model.set_ccq(self.ccq)
         if self.attention is not None:
@@ -62,7 +65,12 @@ class Changes(Settings):
         for layer, (temperature, reach) in layers.items():
             layer.temperature, layer.reach = self.temperature or temperature, self.window or reach
         try:
-            with nullcontext() if self.strength is None else _fixed(model, self.strength):
+            with (
+                nullcontext() if self.strength is None else _fixed(model, self.strength),
+                _corrected(
+                    model, self.model_dump(include={"steps", "centered"}, exclude_none=True)
+                ),
+            ):
                 yield
         finally:
             if self.ccq is not None:
@@ -84,14 +92,35 @@ def _fixed(model: LengthwiseForCausalLM, strength: float) -> Iterator[None]:
     if not own:
         raise UserError("This model has no linear-attention layer to give a strength.")
     for mixer, ccq in own.items():
-        centered = ccq is None or ccq.centered
-        mixer.ccq = CCQ(mixer.num_heads, mixer.key_size, centered=centered, strength=strength)
+        centered, steps = (True, 1) if ccq is None else (ccq.centered, ccq.steps)
+        mixer.ccq = CCQ(
+            mixer.num_heads, mixer.key_size, centered=centered, strength=strength, steps=steps
+        )
         mixer.ccq.backend = mixer.backend
     try:
         yield
     finally:
         for mixer, ccq in own.items():
             mixer.ccq = ccq
+
+
+@contextmanager
+def _corrected(model: LengthwiseForCausalLM, changes: dict[str, object]) -> Iterator[None]:
+    """Every layer of CCQ takes these settings, and keeps its λ."""
+    layers = [layer for layer in model.modules() if isinstance(layer, CCQ) and layer.corrects]
+    if changes and not layers:
+        raise UserError(
+            f"This model does not correct its queries, so {next(iter(changes))} has no effect. "
+            "Give it CCQ as well, with `strength=1`."
+        )
+    before = [{name: getattr(layer, name) for name in changes} for layer in layers]
+    for layer in layers:
+        vars(layer).update(changes)
+    try:
+        yield
+    finally:
+        for layer, own in zip(layers, before, strict=True):
+            vars(layer).update(own)
 
 
 class Options(Changes, ReadingSettings):

@@ -61,6 +61,7 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         centered: bool = True,
         strength: Literal["learned"] | float = "learned",
         initial_strength: float = 0.01,
+        steps: int = 1,
     ) -> None:
         """Give CCQ to each linear-attention layer that lacks it, keeping all trained weights.
 
@@ -70,6 +71,8 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         options = CCQOptions(
             centered=centered, strength=strength, initial_strength=initial_strength
         )
+        if steps != 1:
+            options["steps"] = steps
         layers = deepcopy(self.config.layers)
         mixers = (block.attn for block in self.blocks())
         bare = [

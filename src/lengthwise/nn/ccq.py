@@ -21,6 +21,7 @@ class CCQOptions(TypedDict, total=False):
     centered: bool
     strength: Literal["learned"] | float
     initial_strength: float
+    steps: int
 
 
 @bypassable
@@ -46,6 +47,7 @@ class CCQ(nn.Module, HasBackend):
         centered: False drops the mean of the keys from the correction.
         strength: "learned", or a fixed λ in [0, 1]. 0 only normalises the query.
         initial_strength: Where a learned λ starts.
+        steps: How often the correction is applied. The paper takes one step.
 
     Set `enabled` to False to skip the correction and its statistics. Queries stay normalised.
     """
@@ -58,10 +60,12 @@ class CCQ(nn.Module, HasBackend):
         centered: bool = True,
         strength: Literal["learned"] | float = "learned",
         initial_strength: float = 0.01,
+        steps: int = 1,
     ) -> None:
         super().__init__()
         require_positive(num_heads=num_heads, head_dim=head_dim)
         checks.flag("centered", centered)
+        checks.count("steps", steps)
         number = isinstance(strength, int | float) and not isinstance(strength, bool)
         fixed = number and 0 <= float(strength) <= 1
         if strength != "learned" and not fixed:
@@ -69,7 +73,7 @@ class CCQ(nn.Module, HasBackend):
         if not 0 < initial_strength < 1:
             raise ValueError(f"initial_strength must lie between 0 and 1, got {initial_strength}")
         self.num_heads, self.head_dim = num_heads, head_dim
-        self.centered, self.strength = centered, strength
+        self.centered, self.strength, self.steps = centered, strength, steps
         self.enabled = True
         size = num_heads * head_dim
         self.gate = None if fixed else StrengthGate(size, num_heads, initial_strength)
@@ -104,6 +108,7 @@ class CCQ(nn.Module, HasBackend):
             k,
             self.strengths(q),
             centered=self.centered,
+            steps=self.steps,
             initial_state=state,
             output_final_state=True,
             mask=mask,
@@ -114,8 +119,18 @@ class CCQ(nn.Module, HasBackend):
     def step(self, q: Tensor, k: Tensor, state: ops.KeyMoments, mask: Tensor | None) -> Tensor:
         """One token, [B, H, K], with the state updated in place."""
         return ops.ccq_step(
-            q, k, self.strengths(q), state, centered=self.centered, mask=mask, backend=self.backend
+            q,
+            k,
+            self.strengths(q),
+            state,
+            centered=self.centered,
+            steps=self.steps,
+            mask=mask,
+            backend=self.backend,
         )
 
     def extra_repr(self) -> str:
-        return f"centered={self.centered}, strength={self.strength!r}, enabled={self.enabled}"
+        return (
+            f"centered={self.centered}, strength={self.strength!r}, steps={self.steps}, "
+            f"enabled={self.enabled}"
+        )

@@ -98,6 +98,7 @@ def delta_net_step(layer: Any, x: Tensor, state: Any, mask: Tensor | None) -> Te
             _weights(ccq, "gate", x) if learned else None,
             0.0 if learned else ccq.strength,
             ccq.centered,
+            ccq.steps,
             *(_array(part, torch.float32) for part in sums),
             to_dlpack(count),
         )

@@ -23,6 +23,7 @@ def ccq(
     strength: Tensor,
     *,
     centered: bool = True,
+    steps: int = 1,
     initial_state: KeyMoments | None = None,
     output_final_state: bool = False,
     mask: Tensor | None = None,
@@ -39,13 +40,14 @@ def ccq(
         q, k: ``[B, T, H, K]``. They are normalised here.
         strength: λ, ``[B, T, H]``.
         centered: False drops the μ term.
+        steps: How often the correction is applied. n steps give (I − λ (C − μ μᵀ))ⁿ q̄.
         initial_state: The moments of N sequences. Not modified.
         output_final_state, mask, cu_seqlens, backend: As in `gla`.
 
     Returns:
         q_clean, shaped and typed like q, and the final moments or None.
     """
-    _check_inputs(q, k, strength, centered, mask, "BT")
+    _check_inputs(q, k, strength, centered, steps, mask, "BT")
     checks.flag("output_final_state", output_final_state)
     sequences = checks.sequences(cu_seqlens, q)
     if initial_state is None:
@@ -58,7 +60,10 @@ def ccq(
         sums = moments._sums()
     with no_autocast(q):
         q_clean, second, first = dispatch.select(backend, Work(q)).ccq(
-            Cleaning(q, k, strength, centered), sums, moments._count, Layout(mask, cu_seqlens)
+            Cleaning(q, k, strength, centered, steps),
+            sums,
+            moments._count,
+            Layout(mask, cu_seqlens),
         )
     if not output_final_state:
         return q_clean, None
@@ -73,24 +78,34 @@ def ccq_step(
     moments: KeyMoments,
     *,
     centered: bool = True,
+    steps: int = 1,
     mask: Tensor | None = None,
     backend: BackendName | None = None,
 ) -> Tensor:
     """One token of `ccq`, with no T axis. It updates `moments` in place; not differentiable."""
-    _check_inputs(q, k, strength, centered, mask, "B")
+    _check_inputs(q, k, strength, centered, steps, mask, "B")
     _check_moments("moments", moments, q.shape[0], q)
     for tensor in moments._tensors():
         checks.writable("moments", tensor)
     step = dispatch.select(backend, Work(q)).ccq_step
-    return run_step(lambda: step(Cleaning(q, k, strength, centered), moments, mask), q, k, strength)
+    return run_step(
+        lambda: step(Cleaning(q, k, strength, centered, steps), moments, mask), q, k, strength
+    )
 
 
 def _check_inputs(
-    q: Tensor, k: Tensor, strength: Tensor, centered: bool, mask: Tensor | None, token_axes: str
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    centered: bool,
+    steps: int,
+    mask: Tensor | None,
+    token_axes: str,
 ) -> None:
     tokens = checks.queries_and_keys(q, k, token_axes)
     checks.tensor("strength", strength, {**tokens, "H": q.shape[-2]}, checks.FLOATS, q.device)
     checks.flag("centered", centered)
+    checks.count("steps", steps)
     checks.mask(mask, tokens, q.device)
 
 

@@ -118,3 +118,10 @@ def writable(name: str, value: Tensor) -> None:
                 f"{name} is updated in place, but its elements share memory: clone it first"
             )
         reach += stride * (size - 1)
+
+
+def count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")

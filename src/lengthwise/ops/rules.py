@@ -82,3 +82,4 @@ class Cleaning:
     k: Tensor  # [..., H, K]
     strength: Tensor  # λ, [..., H]
     centered: bool
+    steps: int = 1

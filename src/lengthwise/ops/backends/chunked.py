@@ -11,11 +11,13 @@ Each decay sums exactly the g that it spans. A difference of running sums would 
 wipe out the small ones after it.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lengthwise.ops.rules import GLA, Delta, Rule
+from lengthwise.ops.rules import Delta, Rule
 
 CHUNK = 64
 
@@ -51,9 +53,16 @@ def scan(rule: Rule, state: Tensor) -> tuple[Tensor, Tensor]:
     return _tokens(torch.stack(outputs), length), state
 
 
-def moment(q: Tensor, k: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """(Σ k kᵀ) q is linear attention with the keys as values and no decay."""
-    return scan(GLA(q=q, k=k, v=k, g=q.new_zeros(*q.shape[:-1], 1)), second)
+def moment(k: Tensor, second: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """(Σ k kᵀ) x is linear attention with the keys as values and no decay."""
+    keys = _chunks(k)
+    sums = torch.cat([second[None], keys.mT @ keys]).cumsum(0)  # before each chunk, and at the end
+
+    def multiply(x: Tensor) -> Tensor:
+        x = _chunks(x)
+        return _tokens(x @ sums[:-1] + (x @ keys.mT).tril() @ keys, k.shape[1])
+
+    return multiply, sums[-1]
 
 
 def _chunks(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What the two PyTorch backends share: each supplies only the mathematics for a batch of rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,17 +11,19 @@ from lengthwise.ops.packing import Layout, Tensors, count_sequences, keep, run_r
 from lengthwise.ops.precision import state_dtype, unit
 from lengthwise.ops.rules import Cleaning, Rule
 
+Multiply = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Portable:
     """A backend made from two functions of [B, T, ...] inputs whose masked tokens are zero.
 
     `scan(rule, state)` returns Sᵀ q for each token, and the final state.
-    `moment(q, k, second)` returns (Σ k kᵀ) q for each token, and the final Σ k kᵀ.
+    `moment(k, second)` returns a function that gives (Σ k kᵀ) x for each token, and the final sum.
     """
 
     scan: Callable[[Rule, Tensor], tuple[Tensor, Tensor]]
-    moment: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    moment: Callable[[Tensor, Tensor], tuple[Multiply, Tensor]]
 
     def recurrence(
         self,
@@ -59,10 +61,10 @@ class Portable:
         def op(rows: Tensors, states: Tensors, real: Tensor) -> tuple[Tensor, Tensors]:
             q, k, strength = unit(rows[0]), unit(rows[1]), rows[2]
             second, first, count = states
-            product, second = self.moment(q, k, unpack(second, q.shape[-1]))
+            multiply, second = self.moment(k, unpack(second, q.shape[-1]))
             firsts = first[:, None] + k.cumsum(1)
             counts = count[:, None] + real.cumsum(1)
-            q_clean = _clean(q, strength, product, firsts, counts, inputs.centered)
+            q_clean = _clean(replace(inputs, q=q, strength=strength), multiply, firsts, counts)
             return q_clean, [pack(second), firsts[:, -1].clone()]
 
         tokens = [inputs.q, inputs.k, inputs.strength]
@@ -79,9 +81,10 @@ class Portable:
         count += slot.any(1)
 
         all_second, all_first = moments._sums()
-        query = unit(q)
-        product = (unpack(all_second, q.shape[-1]) @ query[..., None])[..., 0]
-        q_clean = _clean(query, inputs.strength, product, all_first, count, inputs.centered)
+        matrix = unpack(all_second, q.shape[-1])
+        q_clean = _clean(
+            replace(inputs, q=unit(q)), lambda x: (matrix @ x[..., None])[..., 0], all_first, count
+        )
 
         full = slot[:, -1, None, None]
         second.copy_(torch.where(full, all_second, second))
@@ -96,13 +99,13 @@ def _widened(rule: Rule) -> Rule:
     return rule.map(lambda x: x.to(dtype)).by_value_head()
 
 
-def _clean(
-    q: Tensor, strength: Tensor, product: Tensor, first: Tensor, count: Tensor, centered: bool
-) -> Tensor:
-    """q − λ (C q − μ (μ·q)), from (Σ k kᵀ) q, Σ k and the count."""
-    count = count.clamp(min=1)[..., None, None]
-    correction = product / count
-    if centered:
-        mean = first / count
-        correction = correction - mean * (mean * q).sum(-1, keepdim=True)
-    return q - strength.to(q.dtype)[..., None] * correction
+def _clean(inputs: Cleaning, multiply: Multiply, first: Tensor, count: Tensor) -> Tensor:
+    """Steps of q −= λ (C q − μ (μ·q)) from a unit q. `multiply` applies Σ k kᵀ; `first` is Σ k."""
+    q, count = inputs.q, count.clamp(min=1)[..., None, None]
+    strength, mean = inputs.strength.to(q.dtype)[..., None], first / count
+    for _ in range(inputs.steps):
+        correction = multiply(q) / count
+        if inputs.centered:
+            correction = correction - mean * (mean * q).sum(-1, keepdim=True)
+        q = q - strength * correction
+    return q

@@ -3,6 +3,8 @@
 Shapes: q, k [B, T, H, K]; v [B, T, H, V]; g [B, T, H, K or 1]; S [B, H, K, V].
 """
 
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -22,16 +24,25 @@ def scan(rule: Rule, S: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack(outputs, dim=1), S
 
 
-def moment(q: Tensor, k: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """(Σ k kᵀ) q for each token. The sum is compensated, as a plain one drifts on long inputs."""
-    outputs = []
+def moment(k: Tensor, second: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """A function that gives (Σ k kᵀ) x for each token, and the final sum."""
+
+    def multiply(x: Tensor) -> Tensor:
+        outputs = [_read(total, x[:, t]) for t, total in enumerate(_running_sums(k, second))]
+        return torch.stack(outputs, dim=1)
+
+    (final,) = deque(_running_sums(k, second), maxlen=1)
+    return multiply, final
+
+
+def _running_sums(k: Tensor, second: Tensor) -> Iterator[Tensor]:
+    """Σ k kᵀ through each token. The sum is compensated, as a plain one drifts on long inputs."""
     excess = torch.zeros_like(second)
-    for t in range(q.shape[1]):
+    for t in range(k.shape[1]):
         term = _outer(k[:, t], k[:, t]) - excess
         total = second + term
         second, excess = total, ((total - second) - term).detach()
-        outputs.append(_read(second, q[:, t]))
-    return torch.stack(outputs, dim=1), second
+        yield second
 
 
 def _outer(k: Tensor, v: Tensor) -> Tensor:

@@ -27,7 +27,13 @@ def ccq(
     tokens = map(readable, (inputs.q, inputs.k, inputs.strength))
     # The count is copied because a later step may change it in place before the backward pass.
     out, second, first = _forward(
-        *tokens, *sums, count.clone(), layout.mask, offsets(layout.cu_seqlens), inputs.centered
+        *tokens,
+        *sums,
+        count.clone(),
+        layout.mask,
+        offsets(layout.cu_seqlens),
+        inputs.centered,
+        inputs.steps,
     )
     return out.to(inputs.q.dtype), second, first
 
@@ -35,7 +41,7 @@ def ccq(
 def ccq_step(inputs: Cleaning, moments: KeyMoments, mask: Tensor | None) -> Tensor:
     tensors = *map(readable, (inputs.q, inputs.k, inputs.strength)), *moments._tensors(), mask
     step: Any = _step if untraced(*tensors) else _step_operator
-    out: Tensor = step(*tensors, inputs.centered)
+    out: Tensor = step(*tensors, inputs.centered, inputs.steps)
     return out.to(inputs.q.dtype)
 
 
@@ -58,10 +64,13 @@ def _forward(
     mask: Tensor | None,
     cu_seqlens: Tensor | None,
     centered: bool,
+    steps: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, final = result(q, mask), _fresh(second, first)
     kernels().ccq_forward(
-        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(
+            q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered, steps
+        ),
         capsules(out, *final),
         torch.get_num_threads(),
     )
@@ -79,13 +88,16 @@ def _backward(
     mask: Tensor | None,
     cu_seqlens: Tensor | None,
     centered: bool,
+    steps: int,
     d_out: Tensor,
     d_second: Tensor,
     d_first: Tensor,
 ) -> list[Tensor]:
     d_inputs, d_sums = [result(x, mask) for x in (q, k, strength)], _fresh(second, first)
     kernels().ccq_backward(
-        capsules(q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered),
+        capsules(
+            q, k, strength, *_contiguous(second, first), count, mask, cu_seqlens, centered, steps
+        ),
         capsules(d_out, *_contiguous(d_second, d_first)),
         capsules(*d_inputs, *d_sums),
         torch.get_num_threads(),
@@ -103,12 +115,13 @@ def _step(
     count: Tensor,
     mask: Tensor | None,
     centered: bool,
+    steps: int,
 ) -> Tensor:
     out = result(q, mask)
     tokens = map(add_token_axis, (q, k, strength))
     with contiguous_in_place(second, first, pending) as (second, first, pending):
         kernels().ccq_step(
-            capsules(*tokens, second, first, count, add_token_axis(mask), None, centered),
+            capsules(*tokens, second, first, count, add_token_axis(mask), None, centered, steps),
             *capsules(out[:, None], pending),
             torch.get_num_threads(),
         )
@@ -117,13 +130,13 @@ def _step(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    *tensors, ctx.centered = inputs
+    *tensors, ctx.centered, ctx.steps = inputs
     ctx.save_for_backward(*tensors)
 
 
 @first_order
 def _differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, ctx.centered, *gradients), *[None] * 4
+    return *_backward(*ctx.saved_tensors, ctx.centered, ctx.steps, *gradients), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -11,6 +11,8 @@ program holds a K × K tile, and the norms, the mean and the gate are all at han
 Cov is symmetric, so the queries' gradients come from the same kernel, applied to d = dL/d out. It
 also leaves three weights for each token, which give dM + dMᵀ = c (d qᵀ + q dᵀ) and df = α d + β q.
 A key's gradient sums those over the tokens from its own on, by the same segments in reverse.
+
+Several steps are as many launches of that kernel, on the same stored moments.
 """
 
 import triton
@@ -168,6 +170,7 @@ def apply_covariance(
     SEGMENT: tl.constexpr,
     STRIP: tl.constexpr,
     CENTERED: tl.constexpr,
+    NORMALISE: tl.constexpr,  # The first step takes raw queries, and the others the step before's.
 ) -> None:
     sequence, begin, end, start = locate_chunk(offsets, N, CHUNK)
     if start >= end:
@@ -207,15 +210,17 @@ def apply_covariance(
     gate = tl.load(strength + rows, real, other=0.0).to(tl.float32)
     own = load_rows(x, rows, real, columns, K).to(tl.float32)
     if q is None:
-        scale = inverse_norm(own)
+        scale = inverse_norm(own) if NORMALISE else tl.full((CHUNK,), 1.0, tl.float32)
         store_rows(out, rows, real, columns, K, scale[:, None] * (own - gate[:, None] * total))
         tl.store(along_mean + rows, scale * mean, real)
     else:
         queries = load_rows(q, rows, real, columns, K).to(tl.float32)
-        scale, weight = inverse_norm(queries), -gate / n
+        scale = inverse_norm(queries) if NORMALISE else tl.full((CHUNK,), 1.0, tl.float32)
+        weight = -gate / n
         tl.store(d_strength + rows, -scale * tl.sum(queries * total, 1), real)
         d_unit = own - gate[:, None] * total
-        store_rows(out, rows, real, columns, K, through_unit(d_unit, queries, scale))
+        d_query = through_unit(d_unit, queries, scale) if NORMALISE else d_unit
+        store_rows(out, rows, real, columns, K, d_query)
         of_d = -weight * tl.load(along_mean + rows, real, other=0.0)
         of_q = -weight * scale * mean
         tl.store(c + rows, weight * scale, real)

@@ -32,7 +32,11 @@ def ccq(
     tensors = keep(q, mask).to(dtype), keep(k, mask).to(dtype), keep(strength, mask).float(), *sums
     # The count is copied because a later step may change it in place before the backward pass.
     plan = _Plan(
-        cu_seqlens.to(q.device, torch.int64).contiguous(), count.clone(), seen, inputs.centered
+        cu_seqlens.to(q.device, torch.int64).contiguous(),
+        count.clone(),
+        seen,
+        inputs.centered,
+        inputs.steps,
     )
     out, second, first = _CCQ.apply(plan, *(x.contiguous() for x in tensors))  # type: ignore[no-untyped-call]
     return keep(out, mask).to(q.dtype), second, first
@@ -44,6 +48,7 @@ class _Plan:
     counts: Tensor
     seen: Tensor | None
     centered: bool
+    steps: int
 
 
 class _Pass:
@@ -65,7 +70,7 @@ class _Pass:
     def floats(self, *shape: int) -> Tensor:
         return self.k.new_empty(shape, dtype=torch.float32)
 
-    def by_chunk(self, kernel: Any, *tensors: Tensor | None, **named: Tensor | None) -> None:
+    def by_chunk(self, kernel: Any, *tensors: Tensor | None, **named: Any) -> None:
         self._launch(kernel, self.chunks, *tensors, **named, num_warps=self.warps, num_stages=1)
 
     def scan(self, *inputs: Tensor, sums: list[Tensor], backward: bool) -> list[Tensor]:
@@ -88,31 +93,43 @@ class _CCQ(torch.autograd.Function):
     def forward(
         ctx: Any, plan: _Plan, q: Tensor, k: Tensor, strength: Tensor, *sums: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        run, out = _Pass(plan, k), torch.empty_like(q)
-        scales, along_mean = torch.empty_like(strength), torch.empty_like(strength)
+        run, scales = _Pass(plan, k), torch.empty_like(strength)
         chunk_sums = run.floats(*run.chunks, run.width)
         run.by_chunk(ccq_kernels.measure_keys, k, scales, chunk_sums)
         *stored, second, first = run.scan(k, k, scales, chunk_sums, sums=[*sums], backward=False)
-        saved = k, strength, scales, chunk_sums, *stored
+        shared, taken = (k, strength, scales, chunk_sums, *stored), []
         unused = dict.fromkeys(["q", "d_strength", "c", "alpha", "beta", "d_chunk_sums"])
-        run.by_chunk(
-            ccq_kernels.apply_covariance, q, *saved, along_mean=along_mean, out=out, **unused
-        )
+        for step in range(plan.steps):
+            along_mean, out = torch.empty_like(strength), torch.empty_like(q)
+            named = {"along_mean": along_mean, "out": out, "NORMALISE": step == 0}
+            run.by_chunk(ccq_kernels.apply_covariance, q, *shared, **named, **unused)
+            taken += [q, along_mean]
+            q = out
         ctx.plan = plan
-        ctx.save_for_backward(q, along_mean, *saved)
-        return out, second, first
+        ctx.save_for_backward(*taken, *shared)
+        return q, second, first
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        q, along_mean, *saved = ctx.saved_tensors
-        k, strength, scales, chunk_sums, *_ = saved
+        saved, steps = ctx.saved_tensors, ctx.plan.steps
+        shared = saved[2 * steps :]
+        k, strength, scales, chunk_sums, *_ = shared
         run, (d, *d_sums) = _Pass(ctx.plan, k), [x.contiguous() for x in gradients]
-        dq, dk, d_chunk_sums = map(torch.empty_like, (q, k, chunk_sums))
-        d_strength, c, alpha, beta = (torch.empty_like(strength) for _ in range(4))
-        named = {"q": q, "along_mean": along_mean, "c": c, "alpha": alpha, "beta": beta}
-        named |= {"out": dq, "d_strength": d_strength, "d_chunk_sums": d_chunk_sums}
-        run.by_chunk(ccq_kernels.apply_covariance, d, *saved, **named)
-        *stored, d_second, d_first = run.scan(d, q, c, d_chunk_sums, sums=d_sums, backward=True)
-        run.by_chunk(ccq_kernels.differentiate_keys, q, k, d, scales, c, alpha, beta, *stored, dk)
-        return None, dq, dk, d_strength, d_second, d_first
+        totals: list[Tensor] = []
+        for step in reversed(range(steps)):
+            q, along_mean = saved[2 * step : 2 * step + 2]
+            dq, dk, d_chunk_sums = map(torch.empty_like, (q, k, chunk_sums))
+            d_strength, c, alpha, beta = (torch.empty_like(strength) for _ in range(4))
+            named = {"q": q, "along_mean": along_mean, "c": c, "alpha": alpha, "beta": beta}
+            named |= {"out": dq, "d_strength": d_strength, "d_chunk_sums": d_chunk_sums}
+            run.by_chunk(ccq_kernels.apply_covariance, d, *shared, **named, NORMALISE=step == 0)
+            *stored, d_second, d_first = run.scan(d, q, c, d_chunk_sums, sums=d_sums, backward=True)
+            run.by_chunk(
+                ccq_kernels.differentiate_keys, q, k, d, scales, c, alpha, beta, *stored, dk
+            )
+            own = [dk, d_strength, d_second, d_first]
+            totals = [a + b for a, b in zip(totals, own, strict=True)] if totals else own
+            # The final moments' gradient counts once.
+            d, d_sums = dq, [torch.zeros_like(x) for x in d_sums]
+        return None, d, *totals

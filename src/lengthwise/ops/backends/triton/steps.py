@@ -35,7 +35,12 @@ def ccq_step(inputs: Cleaning, moments: KeyMoments, mask: Tensor | None) -> Tens
     batch, heads, K = q.shape
     out, width = _result(q), triton.next_power_of_2(K)
     sizes = {"H": heads, "K": K, "WIDTH": width, "ROWS": min(width, TILE_ELEMENTS // 2 // width)}
-    sizes |= {"PENDING": PENDING_KEYS, "CENTERED": inputs.centered, "num_warps": 8}
+    sizes |= {
+        "PENDING": PENDING_KEYS,
+        "CENTERED": inputs.centered,
+        "steps": inputs.steps,
+        "num_warps": 8,
+    }
     with contiguous_in_place(*moments._tensors()) as state:
         launch(_ccq_step, (batch * heads,), *_dense(q, k, strength, mask), *state, out, **sizes)
         # All heads of a row read its count, so the kernel cannot change it.
@@ -94,7 +99,7 @@ def _recurrence_step(
     tl.store(out + head * V + j, o.to(out.dtype.element_ty), j < V)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["steps"])
 def _ccq_step(
     q: tl.tensor,
     k: tl.tensor,
@@ -105,6 +110,7 @@ def _ccq_step(
     pending: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
+    steps: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -126,20 +132,14 @@ def _ccq_step(
         held = tl.load(held_cells, (j < K)[None, :], other=0.0)
         sum_of_keys = _load(first, head, j, K) + tl.sum(held, 0)
 
-        # An element serves its row and its column. A row's sum takes the diagonal's place.
-        terms = tl.zeros((ROWS, WIDTH), tl.float32)
-        for top in range(0, K, ROWS):
-            i = top + tl.arange(0, ROWS)[:, None]
-            cells, lower = triangle + packed_index(i, 0) + j[None, :], (j[None, :] <= i) & (i < K)
-            rows = tl.load(cells, lower, other=0.0)
-            across = tl.sum(rows * query[None, :], 1)[:, None]
-            terms += tl.where(j[None, :] == i, across, rows * _load(q, head, i, K))
-        product = tl.sum(terms, 0) + tl.sum(held * tl.sum(held * query[None, :], 1)[:, None], 0)
-        n = (count + 1).to(tl.float32)
-        if CENTERED:
-            product -= sum_of_keys * (tl.sum(sum_of_keys * query) / n)
-        gate = tl.load(strength + head).to(tl.float32)
-        cleaned = inverse_norm(query) * (query - gate / n * product)
+        n, gate = (count + 1).to(tl.float32), tl.load(strength + head).to(tl.float32)
+        cleaned = inverse_norm(query) * query
+        for _ in range(steps):
+            product = _multiply(triangle, cleaned, K, WIDTH, ROWS)
+            product += tl.sum(held * tl.sum(held * cleaned[None, :], 1)[:, None], 0)
+            if CENTERED:
+                product -= sum_of_keys * (tl.sum(sum_of_keys * cleaned) / n)
+            cleaned -= gate / n * product
 
         if count % PENDING == PENDING - 1:
             _add_pending(triangle, pending + head * PENDING * K, K, WIDTH, ROWS, PENDING)
@@ -147,6 +147,22 @@ def _ccq_step(
             tl.store(first + head * K + j, sum_of_keys, j < K)
             tl.store(held_cells, tl.zeros_like(held), (j < K)[None, :])
     tl.store(out + head * K + j, cleaned.to(out.dtype.element_ty), j < K)
+
+
+@triton.jit
+def _multiply(
+    triangle: tl.tensor, x: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """M x. An element serves its row and its column. A row's sum takes the diagonal's place."""
+    j = tl.arange(0, WIDTH)[None, :]
+    terms = tl.zeros((ROWS, WIDTH), tl.float32)
+    for top in range(0, K, ROWS):
+        i = top + tl.arange(0, ROWS)[:, None]
+        rows = tl.load(triangle + packed_index(i, 0) + j, (j <= i) & (i < K), other=0.0)
+        across = tl.sum(rows * x[None, :], 1)[:, None]
+        of_row = tl.sum(tl.where(j == i, x[None, :], 0.0), 1)[:, None]
+        terms += tl.where(j == i, across, rows * of_row)
+    return tl.sum(terms, 0)
 
 
 @triton.jit
