@@ -69,6 +69,27 @@ def test_ranges_do_not_depend_on_the_route(name, route):
         assert torch.equal(mixer.shift_proj.weight, mixer.q_proj.weight)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", ["gla", "gated_deltanet"])
+def test_an_induction_head_starts_with_the_previous_query_as_its_key(name, route):
+    entry = {"mixer": name, "use_short_conv": True, "induction_start": True}
+    mixer, seen = ROUTES[route](entry).float(), []
+    for convolution in (mixer.q_conv1d, mixer.k_conv1d):
+        convolution.register_forward_hook(lambda module, inputs, output: seen.append(output[0]))
+    mixer(torch.randn(1, 9, WIDTH))
+    queries, keys = seen
+    zoo.close(keys[:, 1:], queries[:, :-1], 1e-6)
+    assert mixer.q_proj.weight.std().item() == pytest.approx(0.08, rel=0.1)
+
+
+def test_an_induction_head_is_loaded_as_it_was_saved(tmp_path):
+    model = zoo.model([{"mixer": "gated_deltanet", "induction_start": True}])
+    model.save_pretrained(tmp_path)
+    assert zoo.same_weights(LengthwiseForCausalLM.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match="use_short_conv"):
+        zoo.model([{"mixer": "gla", "induction_start": True}])
+
+
 @pytest.mark.parametrize("name", ["attention", "gla", "mamba2"])
 def test_a_block_with_zero_init_starts_as_the_identity(name):
     block = zoo.fresh_model([{**zoo.MIXERS[name], "zero_init": True}]).model.layers[0]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lengthwise import LengthwiseCache, LengthwiseForCausalLM, UserError
+from lengthwise.evaluate.options import Changes
 from tests import zoo
 from tests.zoo import ATTENTION, LSTM, close, tokens
 
@@ -28,6 +29,25 @@ def test_ccq_off_is_normalise_only_and_is_remembered(tmp_path):
     for off in (model, reloaded(model, tmp_path)):
         close(off(x).logits, control(x).logits, 1e-6)
         assert state_bytes(off, x) == state_bytes(control, x)
+
+
+@pytest.mark.parametrize("own", [None, {"strength": 0}, {"strength": 0.3, "steps": 2}])
+def test_steps_and_centring_can_be_set_for_a_test(own):
+    def with_ccq(ccq):
+        return zoo.model([{"mixer": "gla", "num_heads": 2, "ccq": ccq}])
+
+    options = {"strength": 0.9, "steps": 5, "centered": False}
+    model, wanted, x = with_ccq(own), with_ccq(options), tokens(2, 20)
+    wanted.load_state_dict(model.state_dict())
+    before = model(x).logits
+    with Changes(**options).applied(model):
+        close(model(x).logits, wanted(x).logits, 1e-6)
+    assert torch.equal(model(x).logits, before)
+
+
+def test_steps_are_refused_where_nothing_is_corrected():
+    with pytest.raises(UserError, match="strength=1"), Changes(steps=4).applied(zoo.model("gla")):
+        pass
 
 
 def test_added_ccq_keeps_the_logits_of_gated_deltanet(tmp_path):

@@ -25,7 +25,7 @@ def test_a_runs_page_is_self_contained(text_run):
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(source.startswith("data:image/svg+xml") for source in sources)
     images = [b64decode(source.partition(",")[2]).decode() for source in sources]
-    assert [charts.SHADE in image for image in images] == [True] * 6 + [False]
+    assert [charts.SHADE in image for image in images] == [True] * 7 + [False]
     assert "Training loss" in images[-1]
     assert "mixer: gated_deltanet" in page
 

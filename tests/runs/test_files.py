@@ -17,7 +17,7 @@ def test_scoring_again_replaces_only_the_same_row(tmp_path):
     results.add(path, [score(1), score(2, condition={"a": 1, "b": 2}), score(3, length=16)])
     results.add(path, [score(4, condition={"b": 2, "a": 1}), score(5, seed=1)])
     assert [row.value for row in results.read(path)] == [1, 4, 3, 5]
-    fields = "version arm seed task metric length condition value low high n of"
+    fields = "version arm seed task metric length condition value low high n of learnt examples"
     assert list(json.loads(path.read_text().splitlines()[0])) == fields.split()
 
 

@@ -105,6 +105,19 @@ def test_only_projections_go_to_muon_and_only_matrices_decay():
     assert on_muon == {f"{name}_proj" for name in ("q", "k", "v", "g", "o", "gate", "up", "down")}
 
 
+def test_muon_also_takes_the_matrices_of_a_named_part():
+    model = zoo.model([zoo.LSTM])
+    settings = OptimizerSettings(name="muon", muon_also=["lstm"])
+    optimizer = Optimizer(model, settings, torch.float32)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step({"lr": 0.1, "muon_lr": 0.1})
+    on_muon = {key.split(".")[-1] for key in optimizer.state() if "/momentum" in key}
+    assert on_muon - {"weight/momentum"} == {"weight_ih_l0/momentum", "weight_hh_l0/momentum"}
+    with pytest.raises(ValueError, match="muon_also"):
+        OptimizerSettings(name="adamw", muon_also=["lstm"])
+
+
 def test_freezing_selects_by_mixer_or_by_name():
     model = zoo.model([zoo.LSTM, {**zoo.ATTENTION, "repeat": 11}])
     assert select(model, ["lstm"]) == set(model.model.layers[0].parameters())

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from lengthwise import ops
 from lengthwise.bench import onnx_runtime, peaks, peers
 from lengthwise.bench.problems import SHAPES, Problem, Shape
 from lengthwise.bench.timing import Contest, fma_loop
@@ -44,6 +46,24 @@ def other_sizes(rounds: int) -> Iterator[Comparison]:
         both = Contest(BOTH_WAYS, str(shape), rounds)
         yield _beside_transformers(both, problem, 7)
         yield from _beside_the_limit(both, problem, True, None)
+
+
+def ccq_steps(names: list[str], rounds: int) -> Iterator[Comparison]:
+    """Four steps of CCQ beside one. They share their moments, so they cost less than four times."""
+    for name in names:
+        B, T, H, K, _ = SHAPES[name]
+        q, k, gradient = torch.randn(3, B, T, H, K)
+        inputs = [x.requires_grad_() for x in (q, k, torch.rand(B, T, H))]
+        for way, backward in (("forward", None), ("with backward", gradient)):
+            four, one = (partial(_clean, inputs, steps, backward) for steps in (4, 1))
+            yield Contest(f"CCQ in 4 steps, {way}", name, rounds).time(four, "1 step", one, 1 / 3)
+
+
+def _clean(inputs: list[Tensor], steps: int, gradient: Tensor | None) -> None:
+    with torch.set_grad_enabled(gradient is not None):
+        clean, _ = ops.ccq(*inputs, steps=steps)
+        if gradient is not None:
+            torch.autograd.grad(clean, inputs, gradient)
 
 
 def _beside_onnxruntime(contest: Contest, problem: Problem, target: float) -> Iterator[Comparison]:

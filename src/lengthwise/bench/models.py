@@ -10,6 +10,8 @@ from lengthwise import allocator
 from lengthwise.bench import peers, workloads
 from lengthwise.bench.timing import Contest, fma_loop
 from lengthwise.models import speed_up
+from lengthwise.nn import GatedDeltaNet
+from lengthwise.nn.basics import SwiGLU
 from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
@@ -53,6 +55,17 @@ def tiny(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
         own, other = (workloads.decoding(model, batch) for model in (ours, theirs))
         contest = Contest("decoding step", f"lm-tiny, batch {batch}", rounds)
         yield contest.time(own, "transformers", other, 3)
+        stepwise = workloads.decoding(_without_shortcuts(ours), batch)
+        yield contest.time(own, "its layers in Python", stepwise)
+
+
+def _without_shortcuts(model: Any) -> Any:
+    """A copy whose layers decode op by op, as any layer does that has a hook."""
+    copy = deepcopy(model)
+    for layer in copy.modules():
+        if isinstance(layer, GatedDeltaNet | SwiGLU):
+            layer.register_forward_pre_hook(lambda module, inputs: None)
+    return copy
 
 
 def sped_up(rounds: int) -> Iterator[Comparison]:

@@ -210,9 +210,17 @@ def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run or study folders.")],
     out: Annotated[Path | None, Option(help="The HTML file to write.")] = None,
     figures: Annotated[Path | None, Option(help="Also save the charts here, as SVG.")] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="ARM", help="Compare the other arms with this one.")
+    ] = None,
+    csv: Annotated[Path | None, Option(help="Also save every score in this file.")] = None,
 ) -> None:
     """Write one page that compares runs."""
-    print(f"Report: {jobs.report(folders, out=out, figures=figures)}")
+    from lengthwise.cli.tables import print_findings
+
+    page = jobs.report(folders, out=out, figures=figures, baseline=baseline, csv=csv)
+    print_findings([folder.expanduser() for folder in folders], baseline)
+    print(f"Report: {page}")
 
 
 @app.command("presets")
@@ -233,8 +241,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         Option(
-            help="ops, sizes, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, all "
-            "of those, or gpu. Repeatable. Default: ops, step and lm-tiny."
+            help="ops, sizes, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, "
+            "ccq-steps, all of those, or gpu. Repeatable. Default: ops, step and lm-tiny."
         ),
     ] = None,
     shape: Annotated[

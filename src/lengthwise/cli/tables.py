@@ -22,12 +22,16 @@ def _print(table: Table) -> None:
 
 def print_scores(scores: Iterable[Score]) -> None:
     """Figures by head, depth and position are too many to print. The report has them."""
+    from lengthwise.report.summary import decimals
+
     tasks: dict[str, dict[tuple[str, str, str, str], dict[int, float]]] = defaultdict(dict)
     plain = Table("task", "metric", "arm", "", box=None, pad_edge=False)
     for heading in ("score", "95% interval", "n"):
         plain.add_column(heading, justify="right")
     for score in results.told_apart(list(scores)):
         condition = " ".join(f"{key}={value}" for key, value in score.condition.items())
+        if score.learnt is False:
+            condition = f"{condition} (not learnt)".strip()
         if score.length is None:
             interval = "" if score.low == score.high else f"{score.low:.3f} to {score.high:.3f}"
             figures = f"{score.value:.3f}", interval, str(score.n)
@@ -50,7 +54,10 @@ def print_scores(scores: Iterable[Score]) -> None:
             table.add_column(str(length), justify="right")
         metrics = [row[0] for row in rows]
         for row in sorted(rows, key=lambda row: metrics.index(row[0])):
-            table.add_row(*row, *(f"{rows[row][n]:.3f}" if n in rows[row] else "" for n in lengths))
+            own = rows[row]
+            # A small score, such as a gain, needs more digits.
+            places = decimals(list(own.values()))
+            table.add_row(*row, *(f"{own[n]:.{places}f}" if n in own else "" for n in lengths))
         _print(table)
         print()
 
@@ -58,7 +65,25 @@ def print_scores(scores: Iterable[Score]) -> None:
 def print_folder(path: Path) -> None:
     folder = RunFolder(path)
     print_scores(score for score in results.read(folder.results) if score.task != "probes")
+    print_findings([path])
     print(f"Report: {folder.report}")
+
+
+def print_findings(paths: list[Path], baseline: str | None = None) -> None:
+    """The tables that a report opens with. One arm alone has nothing to be compared with."""
+    from lengthwise.report.page import summaries
+
+    for summary in summaries(paths, baseline):
+        if len(summary.rows) < 2:
+            continue
+        table = Table(summary.headings[0], box=None, pad_edge=False)
+        for heading in summary.headings[1:]:
+            table.add_column(heading, justify="right")
+        for row in summary.rows:
+            table.add_row(*row)
+        print(summary.title)
+        _print(table)
+        print(*summary.notes, "", sep="\n")
 
 
 def print_comparisons(comparisons: list[Comparison], machine: dict[str, str]) -> None:

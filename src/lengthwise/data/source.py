@@ -1,7 +1,7 @@
 """What a model trains on: a recipe's `data` section, and the source of batches that it prepares."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -81,6 +81,12 @@ class DataSettings(Settings):
     def check_mix(self, weights: Mapping[str, float]) -> None:
         """Raise a UserError if a phase may not give these weights."""
         raise UserError("A phase changes the weights of data.mix, but there is no data.mix.")
+
+    def changed(self, settings: Mapping[str, Any], where: str) -> Self:
+        """With other settings, for the same model. `where` says who asks, for an error."""
+        if settings:
+            raise UserError(f"{where} can change only a generated task, not {self.task}.")
+        return self
 
     def drawn_from(self) -> set[str]:
         """The tasks that it draws rows from."""

@@ -8,9 +8,13 @@ from lengthwise.config.settings import validate
 from lengthwise.data.echoes import Echoes
 from lengthwise.data.source import DataSettings
 from lengthwise.data.stories import Stories
+from lengthwise.data.tasks.flip_flop import FlipFlop
+from lengthwise.data.tasks.mqar import MQAR
 from lengthwise.data.tasks.pairs import PairsTask
 from lengthwise.data.tasks.recall import RecallTask
+from lengthwise.data.tasks.state_recall import StateRecall
 from lengthwise.data.tasks.task import Task
+from lengthwise.data.tasks.words import WordProblem
 from lengthwise.data.text.corpus import TextData
 from lengthwise.errors import UserError
 from lengthwise.extensions import Table
@@ -22,6 +26,10 @@ SOURCES: Table[DataSettings] = Table(
         "echoes": Echoes,
         "babi": Stories,
         "recall": RecallTask,
+        "mqar": MQAR,
+        "flip_flop": FlipFlop,
+        "state_recall": StateRecall,
+        **dict.fromkeys(["word_problem", "parity"], WordProblem),
         **dict.fromkeys(["joint", "modulo_only", "recall_only"], PairsTask),
     },
 )

@@ -1,7 +1,7 @@
 """Accuracy by length on a task that asks questions, on fresh examples with one query each."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from lengthwise.evaluate.targets import EXAMPLES, VALIDATION_EXAMPLES
 from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
 from lengthwise.progress import track
 from lengthwise.runs import intervals
+from lengthwise.runs.examples import pack
 from lengthwise.runs.legend import Metric, label
 from lengthwise.runs.results import Score
 
@@ -45,11 +46,9 @@ class Answers(Evaluator):
         self, model: Any, source: Source, length: int, seed: int, step: int
     ) -> dict[str, float]:
         assert isinstance(source, QuestionTask)
-        hits: Counter[str] = Counter()
         rng = generator("validation", seed, step)
-        for examples in batches(source, rng, length, VALIDATION_EXAMPLES):
-            hits.update(_hits(model, examples))
-        return {metric: hits[metric] / VALIDATION_EXAMPLES for metric in source.metrics}
+        hits = _hits(model, batches(source, rng, length, VALIDATION_EXAMPLES))
+        return {metric: sum(hits[metric]) / VALIDATION_EXAMPLES for metric in source.metrics}
 
 
 def score(
@@ -57,17 +56,14 @@ def score(
 ) -> list[Score]:
     """Every model meets the same examples, from a stream that training never draws from."""
     count, scores = limit or EXAMPLES, []
-    with track("Scoring", count * sum(lengths)) as advance:
+    with track("Scoring", sum(lengths)) as advance:
         for length in lengths:
-            hits: Counter[str] = Counter()
-            for examples in batches(task, generator("test", 0, length), length, count):
-                hits.update(_hits(model, examples))
-                advance(len(examples.tokens) * length, f"length {length:,}")
+            hits = _hits(model, batches(task, generator("test", 0, length), length, count))
             for metric in task.metrics:
-                estimate = intervals.proportion(hits[metric], count)._asdict()
-                scores.append(
-                    Score(task=task.task, metric=metric, length=length, n=count, **estimate)
-                )
+                figures = intervals.proportion(sum(hits[metric]), count)._asdict()
+                figures |= {"n": count, "examples": pack(hits[metric])}
+                scores.append(Score(task=task.task, metric=metric, length=length, **figures))
+            advance(length, "")
     return scores
 
 
@@ -90,9 +86,12 @@ def answer(model: LengthwiseForCausalLM, examples: Questions) -> Tensor:
     return tokens
 
 
-def _hits(model: LengthwiseForCausalLM, examples: Questions) -> dict[str, int]:
-    right = answer(model, examples) == examples.tokens
-    hits = {
-        f"{kind}_accuracy": int(right[:, position].sum()) for kind, position in examples.answers
-    }
-    return {"joint_accuracy": int(right.all(1).sum()), **hits}
+def _hits(model: LengthwiseForCausalLM, asked: Iterable[Questions]) -> dict[str, list[bool]]:
+    """For each metric, which examples the model gets right."""
+    hits = defaultdict(list)
+    for examples in asked:
+        right = answer(model, examples) == examples.tokens
+        hits["joint_accuracy"] += right.all(1).tolist()
+        for kind, position in examples.answers:
+            hits[f"{kind}_accuracy"] += right[:, position].tolist()
+    return hits

@@ -12,6 +12,7 @@ from lengthwise.evaluate.evaluator import Evaluator, Request, Work
 from lengthwise.evaluate.haystack import Haystack, haystacks
 from lengthwise.progress import track
 from lengthwise.runs import intervals
+from lengthwise.runs.examples import pack
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Score
 
@@ -100,15 +101,14 @@ def score(
     scores = []
     with track(task, sum(lengths) * len(chosen)) as advance:
         for length in lengths:
-            hits = 0
+            hits = []
             for index, example in enumerate(chosen):
                 reply = haystack.reader.answer(
                     prompt(haystack, example, length, index), ANSWER_TOKENS, ["."]
                 )
-                hits += is_right(reply, example.question, labels)
+                hits.append(is_right(reply, example.question, labels))
                 advance(length, f"length {length:,}")
-            figures = intervals.proportion(hits, len(chosen))._asdict()
-            scores.append(
-                Score(task=task, metric="accuracy", length=length, n=len(chosen), **figures)
-            )
+            figures = intervals.proportion(sum(hits), len(hits))._asdict()
+            figures |= {"n": len(hits), "examples": pack(hits)}
+            scores.append(Score(task=task, metric="accuracy", length=length, **figures))
     return scores

@@ -42,6 +42,7 @@ class Request:
     limit: int | None = None
     options: EvalOptions = field(default_factory=EvalOptions)
     held_out: bool = False  # whether the corpora are a run's own, and so may be of any size
+    task_settings: Mapping[str, Any] = field(default_factory=dict)  # changes to a generated task
 
     @cached_property
     def reader(self) -> TextReader:

@@ -10,6 +10,7 @@ from lengthwise.evaluate.haystack import Haystack, haystacks
 from lengthwise.evaluate.needle_sets import Question
 from lengthwise.progress import track
 from lengthwise.runs import intervals
+from lengthwise.runs.examples import pack
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Condition, Score
 
@@ -95,6 +96,7 @@ def score(
                 length=length,
                 condition=condition,
                 n=len(points),
+                examples=None if condition else pack(points),
                 **figures,
             )
         )

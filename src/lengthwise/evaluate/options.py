@@ -1,13 +1,14 @@
 """The changes that can be made to a model at test time, and the other options of scoring."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt, field_validator
 
-from lengthwise.config.settings import Length, Settings
+from lengthwise.config.settings import Length, Settings, validate
+from lengthwise.data.source import DataSettings
 from lengthwise.data.text.corpus import ReadingSettings
 from lengthwise.errors import UserError, suggest
 from lengthwise.evaluate.wordings import USUAL, WORDINGS, Wording
@@ -158,3 +159,20 @@ class EvalOptions(Options):
     @classmethod
     def _each_once(cls, depths: list[float]) -> list[float]:
         return sorted(set(depths))
+
+
+def split_changes(
+    changes: Mapping[str, Any], data: DataSettings | None
+) -> tuple[EvalOptions, dict[str, Any]]:
+    """The options of scoring, and the settings of a generated task.
+
+    ``data.steps`` is the task's setting where ``steps`` is also one of the options.
+    """
+    known = set() if data is None or data.reads_text else set(type(data).model_fields)
+    own = {key: key.removeprefix("data.") for key in changes if key not in EvalOptions.model_fields}
+    settings = {key: name for key, name in own.items() if name in known}
+    for key in own.keys() - settings.keys() if known else ():
+        hint = suggest(own[key], sorted({*known, *EvalOptions.model_fields}))
+        raise UserError(f"Unknown setting {key}. {hint}")
+    options = {key: value for key, value in changes.items() if key not in settings}
+    return validate(EvalOptions, options), {name: changes[key] for key, name in settings.items()}

@@ -24,6 +24,7 @@ from lengthwise.evaluate.reader import Reader
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.progress import Advance, note, silently, track
 from lengthwise.runs import intervals
+from lengthwise.runs.examples import pack_ratio
 from lengthwise.runs.intervals import Estimate
 from lengthwise.runs.legend import Metric, label
 from lengthwise.runs.results import Condition, Score
@@ -151,8 +152,9 @@ def score(
 
     scores = []
     for length, windows in cuts.items():
-        estimates = _estimates(np.array([losses[w].whole for w in windows]), windows, shards)
-        scores += _rows(estimates, length, windows, {})
+        nats = np.array([losses[w].whole for w in windows])
+        examples = {"bits_per_byte": _bits_of_each(nats, windows, shards)}
+        scores += _rows(_estimates(nats, windows, shards), length, windows, {}, examples)
     if len(lengths) > 1:
         targets = [window.tail(span) for window in full]
         tails = {length: np.array([losses[w].tail for w in contexts[length]]) for length in lengths}
@@ -164,11 +166,15 @@ def score(
             estimates["context_gain"] = intervals.ratio(
                 saved / math.log(2), _bytes(targets, shards)
             )
-            scores += _rows(estimates, length, targets, {"span": span, "stride": stride})
+            examples = {
+                "same_target_bits_per_byte": _bits_of_each(nats, targets, shards),
+                "context_gain": _bits_of_each(saved, targets, shards),
+            }
+            scores += _rows(estimates, length, targets, {"span": span, "stride": stride}, examples)
     for index, (first, end) in enumerate(pairwise(edges)):
         estimate = intervals.mean([losses[w].between_edges[index] / (end - first) for w in full])
         parts = [Window(w.start + first, w.start + end) for w in full]
-        scores += _rows({"loss_by_position": estimate}, end, parts, {"stride": stride})
+        scores += _rows({"loss_by_position": estimate}, end, parts, {"stride": stride}, {})
     return scores
 
 
@@ -204,13 +210,28 @@ def _estimates(nats: Numbers, windows: list[Window], shards: Shards) -> dict[str
     return {"perplexity": perplexity, "bits_per_byte": bits}
 
 
+def _bits_of_each(nats: Numbers, windows: list[Window], shards: Shards) -> str:
+    return pack_ratio(nats / math.log(2), _bytes(windows, shards))
+
+
 def _rows(
-    estimates: dict[str, Estimate], length: int, windows: list[Window], condition: Condition
+    estimates: dict[str, Estimate],
+    length: int,
+    windows: list[Window],
+    condition: Condition,
+    examples: dict[str, str],
 ) -> list[Score]:
-    n = sum(window.size for window in windows)
     return [
-        Score(task="perplexity", metric=k, length=length, condition=condition, n=n, **e._asdict())
-        for k, e in estimates.items()
+        Score(
+            task="perplexity",
+            metric=metric,
+            length=length,
+            condition=condition,
+            n=sum(window.size for window in windows),
+            examples=examples.get(metric),
+            **estimate._asdict(),
+        )
+        for metric, estimate in estimates.items()
     ]
 
 

@@ -1,5 +1,6 @@
 """From the names of tasks to labelled scores, through the evaluators."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +39,7 @@ class Labels:
     condition: Condition
     weights: str
     dtype: torch.dtype
+    learnt: bool | None = None
 
     def among(self, folder: RunFolder, source: str) -> Self:
         """A second model called `final` is called `B/final`, after the folder that holds it."""
@@ -53,6 +55,9 @@ class Labels:
 
 def plan(names: Iterable[str], request: Request) -> Plan:
     """Check all that was asked for, before any of it runs."""
+    as_trained = request
+    if request.data is not None and request.task_settings:
+        request = replace(request, data=request.data.changed(request.task_settings, "changes"))
     offered: dict[str, tuple[Evaluator, list[str]]] = {}
     for evaluator in (EVALUATORS.find(name)() for name in EVALUATORS):
         own = evaluator.tasks(request)
@@ -69,11 +74,27 @@ def plan(names: Iterable[str], request: Request) -> Plan:
         raise UserError("These tasks have their own lengths. To cap them: `max_length=N`.")
     if request.options.max_length and all(by_length):
         raise UserError("max_length caps only lm-eval's tasks. These take `lengths`.")
+    changed = _as_condition(request)
     return [
-        Part(evaluator, work, _read_by(work, request))
+        Part(
+            evaluator,
+            work._replace(condition={**work.condition, **changed}),
+            _read_by(work, as_trained),
+        )
         for task, evaluator in chosen.items()
         for work in evaluator.plan(task, request)
     ]
+
+
+def _as_condition(request: Request) -> Condition:
+    """The settings of the task that were changed, as the task has understood them."""
+    if request.data is None:
+        return {}
+    values = request.data.model_dump(mode="json", include=set(request.task_settings))
+    return {
+        key: value if isinstance(value, int | float | str) else json.dumps(value)
+        for key, value in values.items()
+    }
 
 
 def score_saved(folder: RunFolder, request: Request, planned: Plan, labels: Labels) -> list[Score]:
@@ -112,7 +133,7 @@ def _read_by(work: Work, request: Request) -> dict[str, str]:
     corpus = request.corpora.get(str(work.condition.get("corpus")))
     generated = request.data is not None and not request.data.reads_text and work.data is None
     task = (
-        request.data.model_dump(mode="json", exclude={"queries"})
+        request.data.model_dump(mode="json", exclude={"queries"}, exclude_defaults=True)
         if request.data and generated
         else None
     )
@@ -131,8 +152,9 @@ def _labelled(part: Part, labels: Labels) -> Iterator[Score]:
     }
     for score in part.work.run():
         condition = {**part.work.condition, **labels.condition, **score.condition}
-        named = {"arm": labels.arm, "seed": labels.seed, "condition": condition, "of": of}
-        yield _described(score.model_copy(update=named), part.evaluator)
+        run = {"arm": labels.arm, "seed": labels.seed, "learnt": labels.learnt}
+        labelled = score.model_copy(update={**run, "condition": condition, "of": of})
+        yield _described(labelled, part.evaluator)
 
 
 def _described(score: Score, evaluator: Evaluator) -> Score:

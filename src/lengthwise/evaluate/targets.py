@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lengthwise.data.batches import generator
 from lengthwise.data.source import Source
@@ -15,7 +16,7 @@ from lengthwise.evaluate.reader import Reader
 from lengthwise.evaluate.streaming import rows_per_call
 from lengthwise.progress import track
 from lengthwise.runs import intervals
-from lengthwise.runs.intervals import Estimate
+from lengthwise.runs.examples import pack, pack_ratio
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Score
 from lengthwise.tokens import IGNORE
@@ -58,8 +59,11 @@ class Targets(Evaluator):
     ) -> dict[str, float]:
         assert isinstance(source, Task)
         rng = generator("validation", seed, step)
-        estimates, _ = _estimate(model, source, rng, length, VALIDATION_EXAMPLES)
-        return {metric: estimate.value for metric, estimate in estimates.items()}
+        hits, targets = _counts(model, source, rng, length, VALIDATION_EXAMPLES)
+        return {
+            "accuracy": float(hits.sum() / targets.sum()),
+            "exact_accuracy": float((hits == targets).mean()),
+        }
 
 
 def score(model: Any, task: Task, lengths: list[int], limit: int | None = None) -> list[Score]:
@@ -68,19 +72,23 @@ def score(model: Any, task: Task, lengths: list[int], limit: int | None = None) 
     with track("Scoring", sum(lengths)) as advance:
         for length in lengths:
             rng = generator("test", 0, length)
-            estimates, rows = _estimate(model, task, rng, length, limit or EXAMPLES)
-            scores += [
-                Score(task=task.task, metric=metric, length=length, n=rows, **estimate._asdict())
-                for metric, estimate in estimates.items()
-            ]
+            hits, targets = _counts(model, task, rng, length, limit or EXAMPLES)
+            exact = hits == targets
+            found = {
+                "accuracy": (intervals.pooled_share(hits, targets), pack_ratio(hits, targets)),
+                "exact_accuracy": (intervals.proportion(int(exact.sum()), len(exact)), pack(exact)),
+            }
+            for metric, (estimate, examples) in found.items():
+                figures = {**estimate._asdict(), "n": len(exact), "examples": examples}
+                scores.append(Score(task=task.task, metric=metric, length=length, **figures))
             advance(length, "")
     return scores
 
 
-def _estimate(
+def _counts(
     model: Any, task: Task, rng: np.random.Generator, length: int, count: int
-) -> tuple[dict[str, Estimate], int]:
-    """Both metrics, and the number of rows that have a target. A row is one sample."""
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The right answers and the targets of each row that has a target. A row is one sample."""
     reader, rows, parts = Reader(model), rows_per_call(length), []
     for first in range(0, count, rows):
         batch = task.checked(rng, min(rows, count - first), length)
@@ -91,7 +99,4 @@ def _estimate(
     hits, targets = counts[counts[:, 1] > 0].numpy().T
     if not len(targets):
         raise UserError(f"No row of {task.task} has a target at the length {length}.")
-    exact = intervals.proportion(int((hits == targets).sum()), len(targets))
-    return {"accuracy": intervals.pooled_share(hits, targets), "exact_accuracy": exact}, len(
-        targets
-    )
+    return hits, targets

@@ -8,7 +8,7 @@ from typing import Any
 from lengthwise.config.settings import validate
 from lengthwise.evaluate import corpora, scoring, subject
 from lengthwise.evaluate.corpora import Corpora
-from lengthwise.evaluate.options import EvalOptions
+from lengthwise.evaluate.options import split_changes
 from lengthwise.extensions import import_files
 from lengthwise.files import PathLike, absolute, path_list
 from lengthwise.jobs.flags import speaks_in_flags
@@ -43,23 +43,25 @@ def evaluate(
             bAbI's files.
         lengths: Each task has its default.
         limit: Examples of each task, at each length and depth. For perplexity, longest windows.
-        changes: Test-time changes, such as ``{"ccq": False}``.
+        changes: Test-time changes, such as ``{"ccq": False}``, or settings of the run's generated
+            task, such as ``{"pairs": 32}``.
         out: Defaults to the run folder, or else to ``runs/eval-<name>``.
         imports: Python files that register mixers and tasks of your own.
     """
-    options = validate(EvalOptions, changes or {})
     asked = validate(EvalSettings, {"lengths": lengths and list(lengths), "limit": limit})
     import_files(path_list(imports))
     source = locate(os.fspath(model))
     run = RunFolder(Path(source).resolve().parent)
     in_run = run.recipe.is_file() and run.model == Path(source).resolve()
     recipe = load_stored(run) if in_run else None
+    options, task_settings = split_changes(changes or {}, recipe.data if recipe else None)
 
     net, dtype = subject.open_model(source, options)
     request = corpora.request(
         net, source, recipe.data if recipe else None, data, benchmarks, options
     )
     request.lengths, request.limit = sorted(set(asked.lengths or [])) or None, limit
+    request.task_settings = task_settings
     if trained := request.training_length:
         request.usual_lengths = (recipe and recipe.eval_lengths) or EvalSettings().lengths_for(
             trained
@@ -71,5 +73,6 @@ def evaluate(
 
     arm, seed = (recipe.label, recipe.seed) if recipe else (Path(absolute(source)).name, None)
     folder = run if recipe and out is None else RunFolder.chosen(out, f"eval-{arm}")
-    labels = scoring.Labels(arm, seed, options.condition, subject.digest(net), dtype)
+    learnt = run.read_info().get("learnt") if recipe else None
+    labels = scoring.Labels(arm, seed, options.condition, subject.digest(net), dtype, learnt)
     return scoring.score_saved(folder, request, planned, labels.among(folder, source))

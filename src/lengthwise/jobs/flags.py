@@ -11,7 +11,7 @@ from lengthwise.files import require_unicode
 
 FLAGS = {
     **{name: f"--{name}" for name in ("benchmarks", "data", "lengths", "limit", "out", "recipe")},
-    **{name: f"--{name}" for name in ("rounds", "steps", "threads", "workers")},
+    **{name: f"--{name}" for name in ("baseline", "rounds", "steps", "threads", "workers")},
     "arms": "--arm",
     "imports": "--import",
 }

@@ -32,12 +32,16 @@ def projections_start_at(std: float) -> Iterator[None]:
 
 @bypassable
 class Linear(nn.Linear, HasBackend):
+    twin: tuple["Linear"] | None = None  # one that it starts as a copy of; a tuple is no submodule
+
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         self.init_std = _init_std.get()
         super().__init__(in_features, out_features, bias)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.init_std)
+        if self.twin is not None:
+            self.weight.detach().copy_(self.twin[0].weight.detach())
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

@@ -13,6 +13,8 @@ from lengthwise.ops.layers import short_convolution
 class ShortConvolution(nn.Module, HasBackend):
     """SiLU of a depthwise convolution over each sequence's last `width` real tokens."""
 
+    passes: int | None = None  # It starts by passing on the token that lies this far back.
+
     def __init__(self, channels: int, width: int, bias: bool) -> None:
         super().__init__()
         require_positive(conv_size=width)
@@ -23,6 +25,8 @@ class ShortConvolution(nn.Module, HasBackend):
     def reset_parameters(self) -> None:
         bound = self.weight.shape[-1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        if self.passes is not None:
+            self.weight.detach().zero_()[..., -1 - self.passes] = 1
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

@@ -1,5 +1,7 @@
 """Gated DeltaNet (arXiv:2412.06464), with flash-linear-attention's parameter names."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import Delta
 
+SLOW_DECAY = 0.002  # a token
+
 
 @bypassable
 class GatedDeltaNet(LinearMixer):
@@ -25,6 +29,8 @@ class GatedDeltaNet(LinearMixer):
         num_v_heads: A multiple of `num_heads`, and by default equal to it.
         use_gate: Whether the normalised output is gated.
         allow_neg_eigval: Doubles β, so that a write can flip the sign of what is stored.
+        induction_start: Starts as a head that recalls what followed the current token, and
+            that forgets slowly.
         ccq: True, or the options of `CCQ`.
     """
 
@@ -41,6 +47,7 @@ class GatedDeltaNet(LinearMixer):
         conv_size: int = 4,
         conv_bias: bool = False,
         allow_neg_eigval: bool = False,
+        induction_start: bool = False,
         ccq: bool | CCQOptions | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
@@ -55,7 +62,7 @@ class GatedDeltaNet(LinearMixer):
         values = value_heads * value_size
         super().__init__(hidden_size, num_heads, head_dim, ccq)
         self.num_v_heads, self.use_short_conv = value_heads, use_short_conv
-        self.allow_neg_eigval = allow_neg_eigval
+        self.allow_neg_eigval, self.induction_start = allow_neg_eigval, induction_start
 
         self.q_proj = Linear(hidden_size, keys)
         self.k_proj = Linear(hidden_size, keys)
@@ -70,9 +77,14 @@ class GatedDeltaNet(LinearMixer):
         self.o_norm = RMSNorm(value_size, norm_eps)
         self.o_proj = Linear(values, hidden_size)
         self.reset_parameters()
+        if induction_start:
+            self.start_as_induction_head(self.q_proj, self.k_proj)
 
     def reset_parameters(self) -> None:
         reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)
+        if self.induction_start:
+            nn.init.zeros_(self.A_log)
+            nn.init.constant_(self.dt_bias, math.log(math.expm1(SLOW_DECAY)))
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
         if state is not None and may_step(x, state.memory, call):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise import ops
+from lengthwise.nn.basics import Linear
 from lengthwise.nn.ccq import CCQ, CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step
@@ -13,6 +14,8 @@ from lengthwise.nn.shortcuts import bypassable
 from lengthwise.ops import recurrence
 from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.rules import Rule
+
+INDUCTION_GAIN = 4  # on the spread of the first query and key weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,19 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         self.q_conv1d = ShortConvolution(keys, width, bias)
         self.k_conv1d = ShortConvolution(keys, width, bias)
         self.v_conv1d = ShortConvolution(values, width, bias)
+
+    def start_as_induction_head(self, query: Linear, key: Linear) -> None:
+        """Each key starts as the previous token's query, so a query finds what followed its token.
+
+        From the usual start, a small model stays for long on the plateau before copying.
+        """
+        if not hasattr(self, "k_conv1d") or self.k_conv1d.weight.shape[-1] < 2:
+            raise ValueError("induction_start needs use_short_conv, and a conv_size of 2 or more")
+        query.init_std *= INDUCTION_GAIN
+        key.twin = (query,)
+        self.q_conv1d.passes, self.k_conv1d.passes, self.v_conv1d.passes = 0, 1, 0
+        for part in (query, key, self.q_conv1d, self.k_conv1d, self.v_conv1d):
+            part.reset_parameters()
 
     def convolve(
         self, pairs: list[tuple[ShortConvolution, Tensor]], state: LinearState | None, call: Call

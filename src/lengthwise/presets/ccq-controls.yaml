@@ -26,14 +26,17 @@ train:
   validate_every: 100
   checkpoint_every: 500
 eval:
-  lengths: [32, 96, 192, 384]
+  lengths: [32, 96, 192, 384, 1536]
   limit: 500
   conditions: [{}, {ccq: false}]
 study:
   seeds: [0, 1, 2]
   arms:
     gla: {eval.conditions: [{}, {strength: 0.1}, {strength: 0.91}], eval.probes: true}
-    gla-normalised: {model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
+    gla-normalised: &normalised
+      model.layers.0.ccq: {strength: 0}
+      eval.conditions: [{}, {strength: 1, centered: false, steps: 16}]
+    gla-steps: &steps {model.layers.0.ccq: {strength: 1, centered: false, steps: 16}}
     gla-ccq: {model.layers.0.ccq: true, eval.probes: true}
     gla-uncentred: {model.layers.0.ccq: {centered: false}}
     gla-fixed: {model.layers.0.ccq: {strength: 0.1}}
@@ -48,7 +51,8 @@ study:
         train.optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.1}
       eval.conditions: [{}, {strength: 0.1}, {strength: 0.56}]
       eval.probes: true
-    gdn-normalised: {<<: *gdn, model.layers.0.ccq: {strength: 0}, eval.conditions: [{}]}
+    gdn-normalised: {<<: [*normalised, *gdn]}
+    gdn-steps: {<<: [*steps, *gdn]}
     gdn-ccq: {<<: *gdn, model.layers.0.ccq: true, eval.probes: true}
     gdn-uncentred: {<<: *gdn, model.layers.0.ccq: {centered: false}}
     gdn-fixed: {<<: *gdn, model.layers.0.ccq: {strength: 0.1}}

@@ -1,9 +1,12 @@
 """The `eval` section of a recipe."""
 
+from typing import Any
+
 from pydantic import Field, PositiveInt
 
 from lengthwise.config.settings import Length, Settings
 from lengthwise.evaluate.options import Changes
+from lengthwise.recipe.train_section import Bound
 
 
 class FurtherTask(Settings):
@@ -12,6 +15,7 @@ class FurtherTask(Settings):
     task: str
     lengths: list[Length] | None = Field(default=None, min_length=1)  # None is the task's usual
     limit: PositiveInt | None = None
+    data: dict[str, Any] = {}  # other settings for a generated task
 
 
 class EvalSettings(Settings):
@@ -20,6 +24,8 @@ class EvalSettings(Settings):
     conditions: list[Changes] = Field(default=[Changes()], min_length=1)
     probes: bool = False
     tasks: list[FurtherTask] = []
+    # A run that ends short of this is flagged. A generated task has one by default.
+    learnt: Bound | None = None
 
     def lengths_for(self, training_length: int) -> list[int]:
         if self.lengths is None:

@@ -6,6 +6,7 @@ Later wins: what the file extends, the file, the arm, and then the caller's chan
 import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from lengthwise.config.overrides import apply_changes
@@ -69,18 +70,38 @@ def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list
     # A pattern that fits nothing is kept, for `load` to refuse by name.
     fitting = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
     chosen: list[str | None] = [*dict.fromkeys(fitting)] or [None]
-    count = len(chosen) * len(study(source, overrides).seeds or [None])
-    if count > MOST_RUNS:
-        raise UserError(f"This study has {count:,} runs, and the limit is {MOST_RUNS:,}.")
+    _check_size(len(chosen) * len(study(source, overrides).seeds or [None]))
     bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen}
+    _check_size(sum(recipe.study.runs for recipe in bare.values()))
     on_text = [arm for arm, recipe in bare.items() if recipe.data.reads_text]
     recipes = []
     for arm, recipe in bare.items():
+        if (baseline := recipe.study.baseline) and baseline not in arms:
+            raise UserError(
+                f"study.baseline: there is no arm {baseline!r}. {suggest(baseline, arms)}"
+            )
         data = overrides.data if arm in on_text or not on_text else None
         seeds = recipe.study.seeds if overrides.seed is None else None
-        for seed in dict.fromkeys(seeds or [recipe.seed]):
-            recipes.append(load(source, replace(overrides, seed=seed, data=data), arm))
+        for point in _points(recipe.study.sweep, overrides.changes):
+            changes = {**overrides.changes, **point, "swept": point}
+            for seed in dict.fromkeys(seeds or [recipe.seed]):
+                own = replace(overrides, seed=seed, data=data, changes=changes)
+                recipes.append(load(source, own, arm))
     return recipes
+
+
+def _check_size(runs: int) -> None:
+    if runs > MOST_RUNS:
+        raise UserError(f"This study has {runs:,} runs, and the limit is {MOST_RUNS:,}.")
+
+
+def _points(sweep: dict[str, list[Any]], changes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each combination of the swept values. A key that the caller has set keeps that one value."""
+    for key in sweep:
+        if key.partition(".")[0] not in ("model", "data", "train"):
+            raise UserError(f"study.sweep takes settings of model, data and train, not {key}.")
+    grid = {key: [changes[key]] if key in changes else values for key, values in sweep.items()}
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
 def study(source: PathLike, overrides: Overrides) -> Study:

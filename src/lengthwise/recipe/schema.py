@@ -1,5 +1,6 @@
 """A recipe composes the settings of each package, and checks that they fit together."""
 
+import math
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator, model_validator
@@ -13,7 +14,9 @@ from lengthwise.models.layers import check_layers
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.recipe.eval_section import EvalSettings
 from lengthwise.recipe.lookup import FORMAT_VERSION
-from lengthwise.recipe.train_section import TrainSettings
+from lengthwise.recipe.train_section import Bound, TrainSettings
+
+LEARNT = 0.8  # of a generated task's first metric
 
 ArmName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}$")]  # also a folder's
 Seed = Annotated[NonNegativeInt, Field(lt=2**63)]
@@ -28,12 +31,20 @@ class Study(Settings):
     seeds: list[Seed] | None = Field(default=None, min_length=1)  # None is the recipe's seed
     arms: dict[ArmName, dict[str, Any]] = {}  # changes, as dotted keys and their values
     only: list[str] | None = None  # the arms to keep, of these and of an extended recipe's
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}  # dotted keys, and their grid
+    baseline: ArmName | None = None  # the arm that the others are compared with
+
+    @property
+    def runs(self) -> int:
+        """Of one arm."""
+        return len(self.seeds or [None]) * math.prod(map(len, self.sweep.values()))
 
 
 class Recipe(Settings):
     version: int = FORMAT_VERSION
     name: str
     arm: ArmName | None = None  # the arm of a study that has been applied
+    swept: dict[str, Any] = {}  # the point of a study's sweep that has been applied
     seed: Seed = 0
     imports: list[str] = []  # Python files that register mixers and tasks
     model: ModelSettings = ModelSettings()
@@ -59,7 +70,13 @@ class Recipe(Settings):
         for phase in train.phases:
             if phase.mix:
                 data.check_mix(phase.mix)
-        for goal in filter(None, [train.curriculum, *(phase.until for phase in train.phases)]):
+        if rising := train.task_curriculum:
+            for value in (rising.start, rising.end):
+                eased = data.changed({rising.setting: value}, "train.task_curriculum")
+                for length in filter(None, [*shortest, *train.lengths]):
+                    eased.check_length(length)
+        goals = [train.curriculum, rising, self.eval.learnt, *(p.until for p in train.phases)]
+        for goal in filter(None, goals):
             if goal.metric not in data.metrics:
                 hint = suggest(goal.metric, data.metrics)
                 raise UserError(f"Validation on this data has no metric {goal.metric!r}. {hint}")
@@ -74,8 +91,21 @@ class Recipe(Settings):
         return self.arm or self.name
 
     @property
+    def folder_name(self) -> str:
+        """In a study. Each point of a sweep has its own."""
+        point = (f"{key.rpartition('.')[2]}={value}" for key, value in self.swept.items())
+        return ",".join([self.label, *point])
+
+    @property
     def training_length(self) -> int:
         return max(self.train.lengths)
+
+    @property
+    def learnt(self) -> Bound | None:
+        """What a run must score at its training length to count as having learnt its task."""
+        if self.eval.learnt or self.data.reads_text:
+            return self.eval.learnt
+        return Bound(metric=self.data.metrics[0], at_least=LEARNT)
 
     @property
     def eval_lengths(self) -> list[int]:

@@ -35,6 +35,13 @@ class OptimizerSettings(Settings):
     weight_decay: NonNegativeFloat = 0.1
     # Multiplies the steps of some parts, named as in `freeze`. They decay no faster for it.
     lr_scale: dict[str, PositiveFloat] = {}
+    muon_also: list[str] = []  # further parts whose matrices Muon takes, such as lstm
+
+    @model_validator(mode="after")
+    def _muon_is_used(self) -> Self:
+        if self.muon_also and self.name != "muon":
+            raise ValueError("muon_also needs name: muon.")
+        return self
 
 
 class Schedule(Settings):
@@ -60,13 +67,12 @@ class Schedule(Settings):
         return rise * (self.floor + (1 - self.floor) * left)
 
 
-class Goal(Settings):
-    """A validation score to reach, checked every so many steps."""
+class Bound(Settings):
+    """A validation score to reach."""
 
     metric: str
     at_least: float | None = None
     at_most: float | None = None
-    every: PositiveInt = 50
 
     @model_validator(mode="after")
     def _has_one_bound(self) -> Self:
@@ -80,11 +86,38 @@ class Goal(Settings):
         return self.at_most is not None and scores[self.metric] <= self.at_most
 
 
+class Goal(Bound):
+    """A bound that is checked every so many steps."""
+
+    every: PositiveInt = 50
+
+
 class Curriculum(Goal):
     """Cap the length at `start`, and raise the cap each time the goal is met at it."""
 
     start: PositiveInt
     increment: PositiveInt = 1
+
+
+class TaskCurriculum(Goal):
+    """Raise a whole-numbered setting of a generated task each time the goal is met with it.
+
+    Once the setting has passed `end`, the task is the recipe's own.
+    """
+
+    setting: str
+    start: PositiveInt
+    end: PositiveInt
+    growth: float = Field(default=1.25, ge=1)  # a factor; the setting always rises by 1 at least
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.end < self.start:
+            raise ValueError("end must not be below start.")
+        return self
+
+    def after(self, value: int) -> int:
+        return max(value + 1, min(self.end, round(value * self.growth)))
 
 
 class Phase(Settings):
@@ -96,6 +129,7 @@ class Phase(Settings):
     attention: bool = True
     copy_head: bool = True  # False leaves it out, so that the layers have to recall by themselves
     curriculum: bool = True  # False trains at the full length, however far the curriculum is
+    task_curriculum: bool = True  # False trains on the recipe's own task
     freeze: list[str] = []  # names of mixers, or patterns of parameter names
     mix: dict[str, NonNegativeFloat] = {}  # other weights for parts of data.mix
     length: Length | None = None
@@ -111,6 +145,7 @@ class TrainSettings(Settings):
     length: Length = 512
     min_length: PositiveInt | None = None  # each step then draws a length from here up
     curriculum: Curriculum | None = None
+    task_curriculum: TaskCurriculum | None = None
     carry_state: StrictBool | Share = False  # the share of rows that start from an earlier state
     windows: list[Length | None] = []  # each step narrows attention to one of these
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -22,6 +22,8 @@ from lengthwise.report.grids import HeatMap
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
 MARKERS = "osD^v"
 DASHES = ["-", "--", ":", "-."]
+SEED: dict[str, Any] = {"marker": "o", "markersize": 3, "markeredgewidth": 0, "alpha": 0.45}
+UNLEARNT_SEED: dict[str, Any] = {"marker": "x", "markersize": 5}
 SHADE = "#e9ecf1"
 LOSS_POINTS = 200
 AXIS_CHARACTERS = 64  # of tick labels, side by side
@@ -41,7 +43,7 @@ Look = Callable[[str], dict[str, Any]]
 
 
 def looks(arms: list[str]) -> Look:
-    """Each arm keeps one colour and marker throughout a page."""
+    """Each arm, and each of its conditions, keeps one colour and marker throughout a page."""
 
     def look(arm: str) -> dict[str, Any]:
         cycle, index = divmod(arms.index(arm), len(COLOURS))
@@ -55,15 +57,18 @@ def score_chart(panel: Panel, look: Look) -> str:
     with chart(svg, len(panel.lines) + 1) as (axes, legend):
         for line in panel.lines.values():
             variants = [other for arm, other in panel.lines if arm == line.arm]
-            style = {**look(line.arm), "linestyle": DASHES[variants.index(line.variant) % 4]}
+            style = {**look(line.label), "linestyle": DASHES[variants.index(line.variant) % 4]}
             xs = sorted(line.scores)
             values, lows, highs = np.array([line.estimate(x) for x in xs], dtype=float).T
-            legend += axes.plot(xs, values, markersize=4, label=line.label, **style)
+            label = ": ".join(filter(None, [line.label, line.warning]))
+            legend += axes.plot(xs, values, markersize=4, label=label, **style)
             if len(line.seeds) == 1:
                 axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
             else:
-                at, dots = np.transpose([(x, score.value) for x in xs for score in line.scores[x]])
-                axes.scatter(at, dots, s=9, color=style["color"], alpha=0.45, linewidths=0)
+                for x in xs:
+                    for score in line.scores[x]:
+                        dot = UNLEARNT_SEED if score.learnt is False else SEED
+                        axes.plot(x, score.value, color=style["color"], **dot)
         if panel.axis == "Layer":
             axes.set_xlabel("Layer")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -93,7 +98,7 @@ def _length_axis(axes: Axes, legend: list[Any], panel: Panel) -> None:
     ticks = _spaced(lengths, left)
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel(f"{panel.axis} ({panel.unit})")
+    axes.set_xlabel(f"{panel.axis} ({panel.unit})" if panel.unit else panel.axis)
 
 
 def heat_map(grid: HeatMap) -> str:

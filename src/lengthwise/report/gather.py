@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lengthwise.errors import UserError
-from lengthwise.runs import intervals, metrics, results
+from lengthwise.runs import intervals, metrics, results, sweeps
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.intervals import Estimate
 from lengthwise.runs.legend import Metric
 from lengthwise.runs.results import Condition, Score
 
 # Scores that differ in these measure different things. Other conditions are lines of one panel.
-PANEL_CONDITIONS = ("corpus", "span", "stride", "length")
+PANEL_CONDITIONS = ("corpus", "span", "stride", "length", "data")
+FEWEST_POINTS = 3  # of a curve over a setting
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class Line:
     arm: str
     variant: str
     scores: dict[int, list[Score]] = field(default_factory=lambda: defaultdict(list))  # by length
+    runs: list[Run] = field(default_factory=list)
+
+    def add(self, place: int, score: Score, run: Run) -> None:
+        self.scores[place].append(score)
+        if all(run is not known for known in self.runs):
+            self.runs.append(run)
+
+    @property
+    def every_score(self) -> list[Score]:
+        return [score for scores in self.scores.values() for score in scores]
 
     @property
     def label(self) -> str:
@@ -44,7 +55,20 @@ class Line:
 
     @property
     def seeds(self) -> list[int | None]:
-        return list(dict.fromkeys(s.seed for scores in self.scores.values() for s in scores))
+        return list(dict.fromkeys(score.seed for score in self.every_score))
+
+    @property
+    def not_learnt(self) -> list[int | None]:
+        """The seeds whose runs never learnt their task. They stay in the mean, and are marked."""
+        return list(dict.fromkeys(s.seed for s in self.every_score if s.learnt is False))
+
+    @property
+    def warning(self) -> str:
+        if not self.not_learnt:
+            return ""
+        if len(self.seeds) == 1:
+            return "not learnt"
+        return f"not learnt on {len(self.not_learnt)} of {len(self.seeds)} seeds"
 
     def estimate(self, length: int) -> Estimate:
         """One seed's own interval, or that of the mean of several."""
@@ -69,6 +93,7 @@ class Panel:
     unit: str
     training_lengths: set[int] = field(default_factory=set)
     lines: dict[tuple[str, str], Line] = field(default_factory=dict)
+    over: str | None = None  # a setting that takes the place of the length
 
     @property
     def lengths(self) -> list[int]:
@@ -80,17 +105,17 @@ class Panel:
 
     @property
     def axis(self) -> str:
-        return self.about.axis
+        return self.over.capitalize() if self.over else self.about.axis
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
-    """The runs in these folders. A study's folder stands for its members."""
+    """The runs in these folders. A study's folder stands for the members that it reports."""
     folders = {}
     for path in paths:
         folder = RunFolder(path)
         if not (folder.members() or folder.info.is_file() or folder.results.is_file()):
             raise UserError(f"{path} holds no run, study or results.jsonl.")
-        folders.update({run.path.resolve(): run for run in folder.members() or [folder]})
+        folders.update({run.path.resolve(): run for run in sweeps.reported(folder) or [folder]})
     return [
         Run(
             folder,
@@ -147,8 +172,27 @@ def panels(runs: list[Run]) -> list[Panel]:
         if isinstance(trained := run.info.get("training_length"), int):
             panel.training_lengths.add(trained)
         name = (arm, ", ".join(words.values()))
-        panel.lines.setdefault(name, Line(*name)).scores[place].append(score)
+        panel.lines.setdefault(name, Line(*name)).add(place, score, run)
     return list(found.values())
+
+
+def setting_panels(found: list[Panel]) -> list[Panel]:
+    """A curve over each setting that was scored at several whole numbers, at each length."""
+    curves: dict[tuple[object, ...], Panel] = {}
+    for panel in (panel for panel in found if panel.axis == "Length"):
+        for line in panel.lines.values():
+            for score in line.every_score:
+                own = {k: v for k, v in score.condition.items() if k not in PANEL_CONDITIONS}
+                for key, value in own.items():
+                    if type(value) is not int or value < 1:
+                        continue
+                    setting = ", ".join(filter(None, [panel.setting, f"length {score.length:,}"]))
+                    fresh = Panel(panel.task, panel.metric, setting, panel.about, "", over=key)
+                    curve = curves.setdefault((panel.task, panel.metric, setting, key), fresh)
+                    others = describe({k: v for k, v in own.items() if k != key})
+                    name = (line.arm, ", ".join(others.values()))
+                    curve.lines.setdefault(name, Line(*name)).scores[value].append(score)
+    return [curve for curve in curves.values() if len(curve.lengths) >= FEWEST_POINTS]
 
 
 def describe(condition: Condition) -> dict[str, str]:

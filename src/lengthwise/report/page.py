@@ -9,25 +9,45 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from lengthwise.files import short_digest, write_text
-from lengthwise.report import charts, grids
-from lengthwise.report.gather import Run, arm_names, panels, read_runs
+from lengthwise.report import charts, grids, summary
+from lengthwise.report.findings import Finding, findings
+from lengthwise.report.gather import Run, arm_names, panels, read_runs, setting_panels
+from lengthwise.report.summary import Summary
+from lengthwise.runs import sweeps
 from lengthwise.runs.folder import RunFolder
 
 
-def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
+def summaries(paths: list[Path], baseline: str | None = None) -> list[Summary]:
+    """The tables that a page over these folders opens with."""
+    return _summaries(paths, findings(panels(read_runs(paths)), baseline))
+
+
+def _summaries(paths: list[Path], found: list[Finding]) -> list[Summary]:
+    swept = (sweeps.grid(RunFolder(path)) for path in paths)
+    return [*map(summary.of_finding, found), *map(summary.of_sweep, filter(None, swept))]
+
+
+def render(paths: list[Path], baseline: str | None = None) -> tuple[str, dict[str, str]]:
     """The page, and its charts of scores as SVG, each under a name that is safe for a file."""
     runs = read_runs(paths)
     suffixes = arm_names(runs)
     named = [(run.arm + suffixes[run.folder.path], run) for run in runs]
     found = panels(runs)
-    arms = [name for name, _ in named] + [arm for panel in found for arm, _ in panel.lines]
-    look = charts.looks(list(dict.fromkeys(arms)))
+    headlines = findings(found, baseline)
+    found += setting_panels(found)
+    lines = [line for panel in found for line in panel.lines.values()]
+    labels = [line.label for line in sorted(lines, key=lambda line: bool(line.variant))]
+    look = charts.looks(list(dict.fromkeys([*labels, *(name for name, _ in named)])))
 
     sections, maps, figures = defaultdict(list), defaultdict(list), []
+    opening = None
     for panel in found:
         chart = charts.score_chart(panel, look)
+        if headlines and panel is headlines[0].panel:
+            opening = chart
         sections[panel.task].append((panel, chart))
-        figures.append(((panel.task, panel.metric, panel.setting), chart))
+        metric = f"{panel.metric} by {panel.over}" if panel.over else panel.metric
+        figures.append(((panel.task, metric, panel.setting), chart))
     for grid in grids.heat_maps(runs):
         chart = charts.heat_map(grid)
         sections.setdefault(grid.task, [])
@@ -50,6 +70,8 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
     environment.filters.update(image=_image, number=_number, clock=_clock)
     page = environment.get_template("page.html").render(
         title=", ".join(path.resolve().name for path in paths),
+        summaries=_summaries(paths, headlines),
+        opening=opening,
         runs=named,
         sections=sections,
         maps=maps,
@@ -59,9 +81,11 @@ def render(paths: list[Path]) -> tuple[str, dict[str, str]]:
     return page, _by_file_name(figures)
 
 
-def write(paths: list[Path], page: Path, figures: Path | None = None) -> Path:
+def write(
+    paths: list[Path], page: Path, figures: Path | None = None, baseline: str | None = None
+) -> Path:
     """Write the page over these folders, and to `figures` each chart of scores."""
-    html, drawn = render(paths)
+    html, drawn = render(paths, baseline)
     write_text(page, html)
     if figures is not None:
         for name, svg in drawn.items():

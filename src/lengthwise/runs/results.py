@@ -36,6 +36,8 @@ class Score(Record):
     n: int
     # What it is of: `weights`, `data`, `sample` and `settings`. A score of version 1 does not say.
     of: dict[str, str] = {}
+    learnt: bool | None = None  # whether its run learnt its task, where that was judged
+    examples: str | None = Field(default=None, repr=False)  # as `runs.examples` packs them
     meaning: Metric | None = Field(default=None, exclude=True, repr=False)  # kept in legend.json
 
     @property

@@ -20,7 +20,7 @@ from lengthwise.train import checkpoints
 
 # These change no weight, or are paths to what `origin` knows by its content.
 ADJUSTABLE = re.compile(
-    r"version|name|imports|eval|model\.init_from"
+    r"version|name|swept|imports|eval|model\.init_from"
     r"|data\.(mix\.[^.]+\.)?(paths|validation|folder|tokenizer|column|encoding)"
     r"|train\.(micro_batch_size|precision|device|backend|gradient_checkpointing|parallel|trackers)"
     r"|train\.(log|validate|checkpoint)_every"

@@ -16,6 +16,7 @@ from lengthwise import allocator, hardware
 from lengthwise.data.batches import Batch, rows_of_rank
 from lengthwise.data.mixture import Mixture
 from lengthwise.data.source import Source
+from lengthwise.data.tasks.task import Task
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.nn import Attention
@@ -31,8 +32,8 @@ from lengthwise.train.signals import stop_requests
 
 WORTH_ESTIMATING = 1000  # steps
 
-# Scores the model on validation data, given a length and the step.
-Validate = Callable[[int, int], dict[str, float]]
+# Scores the model on validation data, given the source, a length and the step.
+Validate = Callable[[Source, int, int], dict[str, float]]
 
 
 class Trainer:
@@ -202,9 +203,11 @@ class Trainer:
             raise UserError(f"The phase {phase.name!r} has no parameter left to train.")
 
     def _source_of(self, phase: Phase) -> Source:
-        return (
-            self.source.reweighted(phase.mix) if isinstance(self.source, Mixture) else self.source
-        )
+        if isinstance(self.source, Mixture):
+            return self.source.reweighted(phase.mix)
+        if isinstance(self.source, Task):
+            return self.source.changed(self.plan.task_changes, "train.task_curriculum")
+        return self.source
 
     @contextmanager
     def _narrowed(self, window: int | None) -> Iterator[None]:
@@ -257,6 +260,8 @@ class Trainer:
         position.step += 1
         row: dict[str, Any] = {"step": position.step, "loss": loss, "phase": plan.phase.name}
         row |= {**rates, "grad_norm": norm, "length": length}
+        if changes := plan.task_changes:
+            row["task"] = changes
         row["tokens_per_second"] = round(batch.inputs.numel() / (time.perf_counter() - started))
         row |= self._review(validate)
         position.seconds += time.perf_counter() - started
@@ -266,16 +271,20 @@ class Trainer:
         """Validate where it is due, and move the curriculum and the phase on."""
         plan, step = self.plan, self.plan.position.step
         curriculum, goal = self.settings.curriculum, plan.phase.until
-        every = self.settings.validate_every
+        every, rising = self.settings.validate_every, self.settings.task_curriculum
+        changes = plan.task_changes
+        source = self._source_of(plan.phase) if changes else self.source
 
         @cache
         def scores(length: int) -> dict[str, float]:
             with sharding.outside_forward(self.model):
-                found = validate(length, step)
+                found = validate(source, length, step)
             return self.ranks.gather(found)[0]  # All ranks must come to one decision.
 
         # A phase's goal is judged at its full length, and so not before the curriculum is there.
         growing = plan.longest < plan.full_length
+        if rising and changes and step % rising.every == 0 and rising.met(scores(plan.longest)):
+            plan.position.task_gain = rising.after(changes[rising.setting]) - rising.start
         due = growing and curriculum is not None and step % curriculum.every == 0
         if curriculum and due and curriculum.met(scores(plan.longest)):
             plan.position.length_gain += curriculum.increment

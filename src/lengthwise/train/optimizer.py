@@ -25,6 +25,7 @@ class Optimizer:
         self.rules: dict[str, torch.optim.Optimizer] = {}  # by the name of their rate
         projections = [w for block in model.blocks() for w in block.projections()]
         matrices: set[Tensor] = {w for w in projections if min(w.shape) >= THINNEST_FOR_MUON}
+        matrices |= {w for w in select(model, settings.muon_also) if w.ndim == 2}
         self._on_muon = matrices if settings.name == "muon" else set()
         scales = {p: by for part, by in settings.lr_scale.items() for p in select(model, [part])}
 
@@ -82,8 +83,9 @@ def select(model: LengthwiseForCausalLM, patterns: list[str]) -> set[Tensor]:
         found += [p for name, p in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not found:
             raise UserError(
-                f"{pattern!r}, in freeze or lr_scale, matches nothing. Name one of the model's "
-                "mixers, or a part of a parameter's name such as embeddings, layers.0 or *_proj."
+                f"{pattern!r}, in freeze, lr_scale or muon_also, matches nothing. Name one of the "
+                "model's mixers, or a part of a parameter's name such as embeddings, layers.0 or "
+                "*_proj."
             )
         chosen.update(found)
     return chosen

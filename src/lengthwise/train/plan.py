@@ -14,6 +14,7 @@ class Position:
     phase: int = 0  # the number of phases finished
     phase_start: int = 0
     length_gain: int = 0  # what the curriculum has added to its start
+    task_gain: int = 0  # the same for the task's curriculum
     seconds: float = 0.0
 
 
@@ -62,6 +63,15 @@ class Plan:
         if curriculum is None or not self.phase.curriculum:
             return self.full_length
         return min(self.full_length, curriculum.start + self.position.length_gain)
+
+    @property
+    def task_changes(self) -> dict[str, int]:
+        """The setting that the task's curriculum has reached, while that applies."""
+        rising = self.settings.task_curriculum
+        if rising is None or not self.phase.task_curriculum:
+            return {}
+        value = rising.start + self.position.task_gain
+        return {rising.setting: value} if value <= rising.end else {}
 
     @property
     def shortest(self) -> int:

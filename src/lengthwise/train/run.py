@@ -23,7 +23,7 @@ from lengthwise.progress import note
 from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
 from lengthwise.runs.folder import RunFolder
-from lengthwise.train import identity, memory, ranks
+from lengthwise.train import identity, memory, outcomes, ranks
 from lengthwise.train.loop import Trainer
 
 
@@ -47,9 +47,9 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     machine = subject.describe(model, trainer.dtype, recipe.train.backend)
     evaluator = EVALUATORS.find(recipe.data.evaluator)()
 
-    def validate(length: int, step: int) -> dict[str, float]:
+    def validate(data: Source, length: int, step: int) -> dict[str, float]:
         with hardware.autocast(trainer.device, trainer.dtype):
-            return evaluator.validate(model, source, length, recipe.seed, step)
+            return evaluator.validate(model, data, length, recipe.seed, step)
 
     trainer.restore(folder)
     if ranks.is_main():
@@ -68,7 +68,9 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     folder.update_info(steps=position.step, seconds=round(position.seconds, 1))
     if planned is None or trained is not model:
         planned = _plan_scores(trained, recipe, source)
-    _score(trained, recipe, planned, folder)
+    outcome = outcomes.of(trained, recipe, source)
+    folder.update_info(**outcome)
+    _score(trained, recipe, planned, folder, outcome["learnt"])
     folder.update_info(finished=True)
     page.update(folder)
 
@@ -116,18 +118,21 @@ def _announce(recipe: Recipe, source: Source, folder: RunFolder, machine: dict[s
 
 
 def _score(
-    model: LengthwiseForCausalLM, recipe: Recipe, planned: scoring.Plan, folder: RunFolder
+    model: LengthwiseForCausalLM,
+    recipe: Recipe,
+    planned: scoring.Plan,
+    folder: RunFolder,
+    learnt: bool | None,
 ) -> None:
     precision: Precision = "fp32" if recipe.train.precision == "fp32" else "auto"
     dtype = subject.scoring_dtype(precision, model.device)
     weights = subject.digest(model)
     for changes in recipe.eval.conditions:
         with changes.applied(model), hardware.autocast(model.device, dtype):
-            scoring.score_into(
-                folder,
-                planned,
-                scoring.Labels(recipe.label, recipe.seed, changes.condition, weights, dtype),
+            labels = scoring.Labels(
+                recipe.label, recipe.seed, changes.condition, weights, dtype, learnt
             )
+            scoring.score_into(folder, planned, labels)
 
 
 def _plan_scores(model: LengthwiseForCausalLM, recipe: Recipe, source: Source) -> scoring.Plan:
@@ -146,9 +151,8 @@ def _plan_scores(model: LengthwiseForCausalLM, recipe: Recipe, source: Source) -
     planned = scoring.plan(tasks, request) if recipe.eval_lengths else []
     for further in recipe.eval.tasks:
         lengths = further.lengths and sorted(set(further.lengths))
-        planned += scoring.plan(
-            [further.task], replace(request, lengths=lengths, limit=further.limit)
-        )
+        own = replace(request, lengths=lengths, limit=further.limit, task_settings=further.data)
+        planned += scoring.plan([further.task], own)
     return planned
 
 

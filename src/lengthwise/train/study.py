@@ -13,7 +13,7 @@ from lengthwise.progress import note, track
 from lengthwise.recipe.loading import load_stored
 from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
-from lengthwise.runs import metrics, results
+from lengthwise.runs import metrics, results, sweeps
 from lengthwise.runs.folder import RunFolder
 from lengthwise.train import identity, member, ranks
 from lengthwise.train.processes import LocalProcesses
@@ -40,14 +40,21 @@ def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> Non
             failures = run_all(pending, executor)
         for folder, cause in failures.items():
             folder.update_info(error=cause)
-        scores = [score for folder in top.members() for score in results.read(folder.results)]
-        results.write(top.results, scores)
-        page.update(top)
-    if failures:
+        collect(top)
+        reported = {folder.path for folder in sweeps.reported(top)}
+    # A point of a sweep may well diverge. That is no failure while its arm has a better one.
+    if failed := [folder for folder in failures if folder.path in reported]:
         raise StudyError(
-            f"{len(failures)} of {len(members)} runs failed; see {next(iter(failures)).log}. "
+            f"{len(failed)} of {len(members)} runs failed; see {failed[0].log}. "
             f"The rest are in {top.report}."
         )
+
+
+def collect(top: RunFolder) -> None:
+    """Write the study's results and report from those of its runs."""
+    scores = [score for folder in sweeps.reported(top) for score in results.read(folder.results)]
+    results.write(top.results, scores)
+    page.update(top)
 
 
 def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
@@ -59,10 +66,12 @@ def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
     sources: dict[tuple[str, str | None], Source] = {}
     held = top.members()
     for recipe in recipes:
-        own = top.member(recipe.label, recipe.seed)
+        own = top.member(recipe.folder_name, recipe.seed)
         siblings = [folder for folder in held if folder.path.parent == own.path.parent]
         for folder in siblings:
             recipe = identity.check_recipe(folder, recipe, any_seed=True)
+        if any(own.path == other.path for other in members):
+            raise UserError(f"study.sweep has the point {recipe.folder_name} twice.")
         members[own] = recipe = identity.check_recipe(own, recipe)
         start = recipe.model.init_from and locate(recipe.model.init_from)
         if (key := (recipe.data.model_dump_json(), start)) not in sources:
@@ -99,7 +108,11 @@ def run_all(recipes: dict[RunFolder, Recipe], executor: Executor) -> dict[RunFol
             for folder in ended:
                 if cause := _failure(futures.pop(folder)):
                     failures[folder] = cause
-                note(f"{_name(folder)} failed: {cause}" if cause else f"{_name(folder)} is done.")
+                    note(f"{_name(folder)} failed: {cause}")
+                elif shortfall := folder.read_info().get("shortfall"):
+                    note(f"{_name(folder)} is done, but has not learnt its task: {shortfall}.")
+                else:
+                    note(f"{_name(folder)} is done.")
             for folder in [*running, *ended]:
                 step = steps[folder] if folder in ended else metrics.last_step(folder.metrics)
                 advance(step - done[folder], ", ".join(map(_name, running)))
@@ -120,11 +133,10 @@ def _name(folder: RunFolder) -> str:
 def _claim(folder: RunFolder, recipe: Recipe) -> bool:
     """Write a run's recipe to its folder. Returns whether there is work to do."""
     with folder.locked():
-        if (
-            folder.read_info().get("finished")
-            and load_stored(folder).resolved() == recipe.resolved()
-        ):
-            return False
-        write_text(folder.recipe, recipe.to_yaml())
-        folder.update_info(arm=recipe.label, seed=recipe.seed, finished=False, error=None)
-    return True
+        finished = folder.read_info().get("finished")
+        done = finished and load_stored(folder).resolved() == recipe.resolved()
+        if not done:
+            write_text(folder.recipe, recipe.to_yaml())
+            folder.update_info(arm=recipe.label, seed=recipe.seed, finished=False, error=None)
+        folder.update_info(baseline=recipe.study.baseline, swept=recipe.swept)
+    return not done

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
@@ -19,10 +20,13 @@ from lengthwise.errors import UserError
 
 BOS, MODULO, RECALL, FIRST_VALUE = range(4)
 
+Ids, Flags = NDArray[np.int64], NDArray[np.bool_]
+
 
 class PairsTask(QuestionTask):
     task: Literal["joint", "modulo_only", "recall_only"]
     keys: Size = 128
+    keys_in_use: Size | None = None  # for a curriculum; see `_keys`
     modulus: int = Field(default=10, ge=2, le=2**20)
 
     @property
@@ -55,7 +59,7 @@ class PairsTask(QuestionTask):
 
     def ask(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Questions:
         self.check_length(length)
-        keys = FIRST_VALUE + self.modulus + distinct(rng, rows, length, self.keys)
+        keys, askable = self._keys(rng, rows, length)
         digits = rng.integers(self.modulus, size=keys.shape)
         values = FIRST_VALUE + digits
         tokens = np.hstack(
@@ -68,10 +72,23 @@ class PairsTask(QuestionTask):
             answers.append(("modulo", tokens.shape[1] - 1))
         if "recall" in self.kinds:
             first = tokens.shape[1] + 2
-            asked = questions(rng, keys, values, queries)
+            askable_keys = keys[askable].reshape(rows, -1)
+            asked = questions(rng, askable_keys, values[askable].reshape(rows, -1), queries)
             tokens = np.hstack([tokens, np.full((rows, 1), RECALL), asked])
             answers += [("recall", position) for position in range(first, tokens.shape[1], 2)]
         return Questions(torch.from_numpy(tokens), answers)
+
+    def _keys(self, rng: np.random.Generator, rows: int, length: int) -> tuple[Ids, Flags]:
+        """[B, n] each: the keys, and which of them may be asked for.
+
+        Only the first `keys_in_use` are. A row with more pairs than that fills up with others.
+        """
+        first, in_use = FIRST_VALUE + self.modulus, min(self.keys_in_use or self.keys, self.keys)
+        if length <= in_use:
+            return first + distinct(rng, rows, length, in_use), np.ones((rows, length), bool)
+        others = in_use + distinct(rng, rows, length - in_use, self.keys - in_use)
+        keys = rng.permuted(np.hstack([np.tile(np.arange(in_use), (rows, 1)), others]), axis=1)
+        return first + keys, keys < in_use
 
     def running_sums(self, tokens: Tensor, length: int) -> Tensor:
         """[B, n]: the sum after each pair. Pair i's value, from 0, stands at position 2i + 2."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lengthwise.config.settings import validate
 from lengthwise.data.batches import Batch, generator
 from lengthwise.data.source import DataSettings
 from lengthwise.data.text.shards import Shards
@@ -69,6 +70,19 @@ class Task(DataSettings):
 
     def prepare(self, start: str | None = None) -> Self:
         return self
+
+    def changed(self, settings: Mapping[str, Any], where: str) -> Self:
+        if not settings:
+            return self
+        if "task" in settings:
+            raise UserError(f"{where} can change the task's settings, but not the task.")
+        task = validate(type(self), {**self.model_dump(), **settings}, where)
+        if task.vocab_size != self.vocab_size:
+            raise UserError(
+                f"{where} would give the task {task.vocab_size:,} kinds of token, but the model "
+                f"has {self.vocab_size:,}. Change only settings that keep the vocabulary."
+            )
+        return task
 
     def row_tokens(self, length: int) -> int:
         return self.batch(0, 0, 1, length).inputs.shape[1]

@@ -1,0 +1,45 @@
+"""Small finite groups, as tables of their products. The element 0 is the identity."""
+
+from functools import cache
+from itertools import combinations, permutations
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator
+
+PERMUTATION_GROUPS = ("S3", "S4", "A5", "S5")
+LARGEST_CYCLE = 1024
+
+
+def _known(name: str) -> str:
+    cyclic = name[:1] == "Z" and name[1:].isdecimal() and 2 <= int(name[1:]) <= LARGEST_CYCLE
+    if not cyclic and name not in PERMUTATION_GROUPS:
+        raise ValueError(f"must be Z2 to Z{LARGEST_CYCLE}, S3, S4, A5 or S5, got {name!r}.")
+    return name
+
+
+Group = Annotated[str, AfterValidator(_known)]
+
+
+@cache
+def products(group: str) -> NDArray[np.int64]:
+    """[a, b] is a followed by b. Permutations are numbered in lexicographic order."""
+    size = int(group[1:])
+    if group.startswith("Z"):
+        return np.add.outer(np.arange(size), np.arange(size)) % size
+    elements = [p for p in permutations(range(size)) if group.startswith("S") or _is_even(p)]
+    number = {element: n for n, element in enumerate(elements)}
+    return np.array([[number[tuple(b[i] for i in a)] for b in elements] for a in elements])
+
+
+def running_products(group: str, elements: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[B, n]: the product of each row's elements so far."""
+    table, running = products(group), elements.copy()
+    for place in range(1, elements.shape[1]):
+        running[:, place] = table[running[:, place - 1], elements[:, place]]
+    return running
+
+
+def _is_even(permutation: tuple[int, ...]) -> bool:
+    return sum(a > b for a, b in combinations(permutation, 2)) % 2 == 0

@@ -1,0 +1,42 @@
+"""What run.json says of a trained model: how it validates, whether it learnt, and its state."""
+
+from typing import Any
+
+import torch
+
+from lengthwise.data.source import Source
+from lengthwise.evaluate.table import EVALUATORS
+from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
+from lengthwise.progress import note
+from lengthwise.recipe.schema import Recipe
+
+
+def of(model: LengthwiseForCausalLM, recipe: Recipe, source: Source) -> dict[str, Any]:
+    """All is measured at the training length, and on none of the examples that are reported."""
+    outcome: dict[str, Any] = {"learnt": None, "shortfall": None}
+    outcome["state_bytes"] = _state_bytes(model, recipe.data.row_tokens(recipe.training_length))
+    bound = recipe.learnt
+    if bound is None and not recipe.swept:
+        return outcome
+    evaluator = EVALUATORS.find(recipe.data.evaluator)()
+    scores = evaluator.validate(model, source, recipe.training_length, recipe.seed, 0)
+    metric = bound.metric if bound else recipe.data.metrics[0]
+    better = evaluator.describe(recipe.data.default_score, metric).better
+    outcome["validation"] = {"metric": metric, "value": scores[metric], "better": better}
+    if bound is not None:
+        outcome["learnt"] = bound.met(scores)
+        if not outcome["learnt"]:
+            needed = bound.at_most if bound.at_least is None else bound.at_least
+            outcome["shortfall"] = (
+                f"{metric} is {scores[metric]:.3f} at the training length, and eval.learnt asks "
+                f"for {needed:g}"
+            )
+            note(f"This run has not learnt its task: {outcome['shortfall']}.")
+    return outcome
+
+
+@torch.inference_mode()
+def _state_bytes(model: LengthwiseForCausalLM, tokens: int) -> int:
+    cache = LengthwiseCache()
+    model.read(torch.zeros(1, tokens, dtype=torch.long, device=model.device), cache)
+    return cache.nbytes
