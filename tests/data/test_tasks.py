@@ -76,3 +76,16 @@ def test_only_answers_are_trained_on_and_every_pair_gets_asked():
 def test_an_impossible_length_is_refused(task, length):
     with pytest.raises(UserError, match=f"length of {length}"):
         task.ask(RNG, 1, length, 1)
+
+
+@pytest.mark.parametrize("length", [2, 3, 9])
+def test_only_the_keys_in_use_are_asked_for(length):
+    examples = PairsTask(task="recall_only", keys=12, keys_in_use=3).ask(RNG, 50, length, 2)
+    in_use = {pairs.FIRST_VALUE + 10 + key for key in range(3)}
+    for row in examples.tokens.tolist():
+        stored = dict(zip(row[1 : 2 * length : 2], row[2 : 2 * length + 1 : 2], strict=True))
+        assert len(stored) == length
+        assert len(in_use & stored.keys()) == min(length, 3)
+        for _, place in examples.answers:
+            assert row[place - 1] in in_use
+            assert row[place] == stored[row[place - 1]]

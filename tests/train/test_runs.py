@@ -104,6 +104,34 @@ def test_a_goal_that_is_missed_holds_the_curriculum(pairs_recipe, tmp_path):
     )
 
 
+def test_a_tasks_setting_rises_until_the_task_is_the_recipes_own(pairs_recipe, tmp_path):
+    rising = {**ALWAYS, "setting": "keys_in_use", "start": 1, "end": 5, "growth": 2, "every": 1}
+    changes = {"train.task_curriculum": rising, "train.checkpoint_every": 1}
+    whole = check_resumes(
+        lambda out: jobs.train(pairs_recipe, out=out, changes=changes), tmp_path, [2, 5]
+    )
+    tasks = [row.get("task") for row in metrics.read(whole / "metrics.jsonl")]
+    assert tasks == [{"keys_in_use": n} for n in (1, 2, 4, 5)] + [None] * 4
+
+
+def test_a_phase_can_leave_a_tasks_curriculum_that_is_stuck(pairs_recipe, tmp_path):
+    never = {"metric": "modulo_accuracy", "at_least": 2, "every": 1}
+    changes = {
+        "train.task_curriculum": {**never, "setting": "keys_in_use", "start": 2, "end": 5},
+        "train.phases": [DELAY[0], {**DELAY[1], "task_curriculum": False}],
+    }
+    run = jobs.train(pairs_recipe, out=tmp_path, changes=changes)
+    tasks = [row.get("task") for row in metrics.read(run / "metrics.jsonl")]
+    assert tasks == [{"keys_in_use": 2}] * 4 + [None] * 4
+
+
+def test_a_curriculum_over_an_unknown_setting_is_refused(pairs_recipe, tmp_path):
+    rising = {**ALWAYS, "setting": "keys_used", "start": 1, "end": 5}
+    with pytest.raises(UserError, match="keys_in_use"):
+        jobs.train(pairs_recipe, out=tmp_path, changes={"train.task_curriculum": rising})
+    assert not list(tmp_path.iterdir())
+
+
 def test_estimating_the_time_changes_nothing(pairs_recipe, tmp_path, monkeypatch, capsys):
     changes = {"train.phases": DELAY}
     plain = jobs.train(pairs_recipe, out=tmp_path / "plain", changes=changes)
