@@ -7,12 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from lengthwise import jobs
 from lengthwise.runs import metrics, results
 
+STORED = Path(__file__).parent / "stored"
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
+
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda p: p.name)
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
     monkeypatch.setenv("LENGTHWISE_CACHE", "cache")
@@ -47,3 +50,15 @@ def test_its_model_scores_as_it_did_and_its_results_are_reported(run):
     )
     assert jobs.generate(run, "the cat", max_new_tokens=3).startswith("the cat")
     assert "Bits per byte" in jobs.report(run).read_text("utf-8")
+
+
+@pytest.mark.parametrize("run", [STORED / "version-1"], indirect=True)
+def test_a_run_keeps_its_split_when_the_users_own_recipe_resumes_it(run):
+    before, cached = scores(run), sorted(Path("cache").iterdir())
+    recipe = yaml.safe_load((run / "recipe.yaml").read_text("utf-8"))
+    del recipe["version"]
+    Path("text.yaml").write_text(yaml.safe_dump(recipe), "utf-8")
+    jobs.train("text.yaml", out=run)
+    assert yaml.safe_load((run / "recipe.yaml").read_text("utf-8"))["data"]["sampling"] == 1
+    assert scores(run) == pytest.approx(before, rel=1e-4, abs=1e-4)
+    assert sorted(Path("cache").iterdir()) == cached
