@@ -88,7 +88,7 @@ def answer(model: LengthwiseForCausalLM, examples: Questions) -> Tensor:
 
 def _hits(model: LengthwiseForCausalLM, asked: Iterable[Questions]) -> dict[str, list[bool]]:
     """For each metric, which examples the model gets right."""
-    hits = defaultdict(list)
+    hits: dict[str, list[bool]] = defaultdict(list)
     for examples in asked:
         right = answer(model, examples) == examples.tokens
         hits["joint_accuracy"] += right.all(1).tolist()

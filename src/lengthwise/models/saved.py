@@ -61,8 +61,8 @@ def load_causal_lm(source: str, only_ours: bool = False) -> Any:
 
 def _loader(kind: str | None) -> Any:
     """Importing FLA puts its own GPU models in the place of transformers', such as Mamba2."""
-    if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not CONFIG_MAPPING[kind].__module__.startswith(
-        "transformers."
-    ):
-        return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
-    return AutoModelForCausalLM
+    if kind is None or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    if CONFIG_MAPPING[kind].__module__.startswith("transformers."):
+        return AutoModelForCausalLM
+    return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])

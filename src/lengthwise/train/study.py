@@ -62,7 +62,7 @@ def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
 
     A run must also be like the other seeds of its arm that the study already holds.
     """
-    members = {}
+    members: dict[RunFolder, Recipe] = {}
     sources: dict[tuple[str, str | None], Source] = {}
     held = top.members()
     for recipe in recipes:

@@ -20,7 +20,8 @@ from lengthwise.errors import UserError
 
 BOS, MODULO, RECALL, FIRST_VALUE = range(4)
 
-Ids, Flags = NDArray[np.int64], NDArray[np.bool_]
+Ids = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 class PairsTask(QuestionTask):

@@ -52,9 +52,8 @@ def _interruptibly(bpe: Tokenizer, texts: Iterable[str], trainer: trainers.BpeTr
 
     def train() -> None:
         try:
-            done.set_result(
-                bpe.train_from_iterator(takewhile(lambda _: not stopped.is_set(), texts), trainer)
-            )
+            bpe.train_from_iterator(takewhile(lambda _: not stopped.is_set(), texts), trainer)
+            done.set_result(None)
         except BaseException as error:
             done.set_exception(error)
 
