@@ -24,7 +24,7 @@ def silently(amount: float, status: str) -> None:
 
 
 @contextmanager
-def track(title: str, total: float | None, done: int = 0) -> Iterator[Advance]:
+def track(title: str, total: float | None, done: float = 0) -> Iterator[Advance]:
     if not console.is_terminal:
         yield _Lines(title, total, done).advance
         return
@@ -36,7 +36,7 @@ def track(title: str, total: float | None, done: int = 0) -> Iterator[Advance]:
         TextColumn("{task.fields[status]}", markup=False),
     )
     with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task(title, total=total, completed=done, status="")
+        task = bar.add_task(title, total=total, completed=int(done), status="")
         yield lambda amount, status: bar.update(task, advance=amount, status=status)
 
 

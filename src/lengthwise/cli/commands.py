@@ -130,7 +130,10 @@ def study(
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A run's, a study's or a model's folder, or a Hub name."),
+    ],
     task: Annotated[
         list[str] | None,
         Option(

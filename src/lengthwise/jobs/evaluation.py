@@ -1,7 +1,7 @@
 """``lengthwise eval``."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from lengthwise.models.saved import locate
 from lengthwise.recipe.eval_section import EvalSettings
 from lengthwise.recipe.loading import load_stored
 from lengthwise.runs.folder import RunFolder
-from lengthwise.runs.results import Score
+from lengthwise.runs.results import CHECKPOINT, Score
+from lengthwise.train import study
 
 
 @speaks_in_flags
@@ -36,6 +37,7 @@ def evaluate(
 
     Args:
         model: A run folder, a model folder or a Hub name, of ours or any transformers causal LM.
+            A study's folder stands for each of its finished runs.
         tasks: Those of docs/evaluation.md. Defaults to the kind that the model was trained on.
         data: Text to score or to hide needles in: paths, ``NAME=PATH``, or a mapping of names to
             paths. The name of a LongBench task stands for its documents.
@@ -50,29 +52,47 @@ def evaluate(
     """
     asked = validate(EvalSettings, {"lengths": lengths and list(lengths), "limit": limit})
     import_files(path_list(imports))
+    names = [tasks] if isinstance(tasks, str) else list(tasks)
+    texts = list(data) if isinstance(data, Iterator) else data
+
+    def score(one: PathLike) -> list[Score]:
+        return _score(one, names, texts, benchmarks, asked, changes or {}, out)
+
+    if (top := RunFolder(model)).members():
+        return study.score_each(top, score)
+    return score(model)
+
+
+def _score(
+    model: PathLike,
+    tasks: list[str],
+    data: Corpora,
+    benchmarks: PathLike | None,
+    asked: EvalSettings,
+    changes: Mapping[str, Any],
+    out: PathLike | None,
+) -> list[Score]:
     source = locate(os.fspath(model))
-    run = RunFolder(Path(source).resolve().parent)
-    in_run = run.recipe.is_file() and run.model == Path(source).resolve()
-    recipe = load_stored(run) if in_run else None
-    options, task_settings = split_changes(changes or {}, recipe.data if recipe else None)
+    run, step = RunFolder.of_model(source)
+    recipe = run and load_stored(run)
+    options, task_settings = split_changes(changes, recipe.data if recipe else None)
 
     net, dtype = subject.open_model(source, options)
     request = corpora.request(
         net, source, recipe.data if recipe else None, data, benchmarks, options
     )
-    request.lengths, request.limit = sorted(set(asked.lengths or [])) or None, limit
+    request.lengths, request.limit = sorted(set(asked.lengths or [])) or None, asked.limit
     request.task_settings = task_settings
     if trained := request.training_length:
         request.usual_lengths = (recipe and recipe.eval_lengths) or EvalSettings().lengths_for(
             trained
         )
     default = recipe.data.default_score if recipe else "perplexity"
-    planned = scoring.plan(
-        ([tasks] if isinstance(tasks, str) else list(tasks)) or [default], request
-    )
+    planned = scoring.plan(tasks or [default], request)
 
     arm, seed = (recipe.label, recipe.seed) if recipe else (Path(absolute(source)).name, None)
-    folder = run if recipe and out is None else RunFolder.chosen(out, f"eval-{arm}")
-    learnt = run.read_info().get("learnt") if recipe else None
-    labels = scoring.Labels(arm, seed, options.condition, subject.digest(net), dtype, learnt)
+    folder = run if run and out is None else RunFolder.chosen(out, f"eval-{arm}")
+    learnt = run.read_info().get("learnt") if run and step is None else None
+    condition = options.condition if step is None else {**options.condition, CHECKPOINT: step}
+    labels = scoring.Labels(arm, seed, condition, subject.digest(net), dtype, learnt)
     return scoring.score_saved(folder, request, planned, labels.among(folder, source))

@@ -24,6 +24,8 @@ def locate(model: str | Path) -> str:
             return str(folder)
     if (path / "recipe.yaml").is_file():
         raise UserError(f"The run in {path} has no model yet. Run its train command again.")
+    if (path / "optimizer.safetensors").is_file():
+        raise UserError(f"{path} serves only to resume. To keep a model, set train.keep_at.")
     if path.exists():
         raise UserError(f"{path} is neither a run folder nor a model folder with a config.json.")
     return str(model)

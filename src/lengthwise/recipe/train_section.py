@@ -1,6 +1,7 @@
 """The `train` section of a recipe."""
 
 import math
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StrictBool,
+    field_validator,
     model_validator,
 )
 
@@ -161,6 +163,17 @@ class TrainSettings(Settings):
     log_every: PositiveInt = 1
     validate_every: PositiveInt | None = None
     checkpoint_every: PositiveInt = 200
+    keep_at: list[PositiveInt] = []  # steps after which a whole model is kept
+    extend_to: list[Annotated[int, Field(gt=0, le=MOST_STEPS)]] = []  # the end of each extension
+
+    @field_validator("keep_at", "extend_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return [value] if isinstance(value, int) else value
+
+    @property
+    def last_step(self) -> int:
+        return max([self.steps, *self.extend_to])
 
     @property
     def carried_share(self) -> float:
@@ -183,6 +196,14 @@ class TrainSettings(Settings):
             raise ValueError(f"min_length must not exceed the length, {min(self.lengths)}.")
         return self
 
+    @model_validator(mode="after")
+    def _steps_lie_in_the_run(self) -> Self:
+        if any(later <= end for end, later in pairwise([self.steps, *self.extend_to])):
+            raise ValueError(f"extend_to must rise, from above steps, which is {self.steps}.")
+        if max(self.keep_at, default=0) > self.last_step:
+            raise ValueError(f"keep_at must not exceed the last step, {self.last_step}.")
+        return self
+
     @property
     def lengths(self) -> list[int]:
         return [phase.length or self.length for phase in self.phases]
@@ -194,6 +215,11 @@ class TrainSettings(Settings):
             raise UserError(f"`steps` must be at least {count}, one for each phase, got {steps}.")
         if steps > MOST_STEPS:
             raise UserError(f"`steps` must be at most {MOST_STEPS:,}, got {steps:,}.")
+        if self.extend_to and steps >= self.extend_to[0]:
+            raise UserError(f"`steps` must be below train.extend_to, {self.extend_to[0]:,}.")
+        kept = [
+            n if n > self.steps else max(1, round(n * steps / self.steps)) for n in self.keep_at
+        ]
         phases, planned, start = [], 0, 0
         for index, phase in enumerate(self.phases):
             planned += phase.steps or 0
@@ -201,4 +227,4 @@ class TrainSettings(Settings):
             end = min(end, steps - (count - 1 - index))
             phases.append(phase.model_copy(update={"steps": phase.steps and end - start}))
             start = end
-        return self.model_copy(update={"steps": steps, "phases": phases})
+        return self.model_copy(update={"steps": steps, "phases": phases, "keep_at": kept})

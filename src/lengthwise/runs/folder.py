@@ -1,5 +1,6 @@
 """Where a run keeps each of its files, and who may write them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.kept = self.path / "kept"  # models from before the last step
         self.results = self.path / "results.jsonl"
         self.log = self.path / "train.log"  # only in a study
         self.report = self.path / "report.html"
@@ -50,6 +52,7 @@ class RunFolder:
         try:
             remove_drafts(self.path)
             remove_drafts(self.checkpoints)
+            remove_drafts(self.kept)
             yield
         finally:
             unused = bool(made) and all(file.name == ".lock" for file in self.path.iterdir())
@@ -64,6 +67,19 @@ class RunFolder:
         configs = (folder / "config.json" for folder in (self.path, self.model))
         marks = self.info, self.checkpoints, self.metrics, *configs
         return file.name == self.recipe.name and any(mark.exists() for mark in marks)
+
+    def kept_at(self, step: int) -> Path:
+        return self.kept / f"step-{step}"
+
+    @classmethod
+    def of_model(cls, model: PathLike) -> tuple["RunFolder | None", int | None]:
+        """The run that saved a model folder, if one did, and the step of a model that it kept."""
+        path = Path(model).resolve()
+        kept = re.fullmatch(r"step-(\d+)", path.name)
+        run = cls(path.parent.parent if kept else path.parent)
+        step = int(kept[1]) if kept else None
+        own = run.model if step is None else run.kept_at(step)
+        return (run, step) if run.recipe.is_file() and own == path else (None, None)
 
     def members(self) -> list["RunFolder"]:
         """The runs of a study, which lie in ``<arm>/seed-<n>``."""

@@ -14,6 +14,7 @@ from lengthwise.runs.legend import Metric
 from lengthwise.runs.records import Record
 
 PARTS = ("weights", "data", "sample", "settings")
+CHECKPOINT = "checkpoint"  # in a condition: the step of a model that is not its run's last
 
 Condition = dict[str, bool | int | float | str]
 
@@ -91,7 +92,7 @@ def told_apart(scores: list[Score]) -> list[Score]:
 
     def group(score: Score, part: str) -> tuple[object, ...]:
         if part == "weights":
-            return part, score.arm, score.seed
+            return part, score.arm, score.seed, score.condition.get(CHECKPOINT)
         return part, score.task, score.condition.get("corpus")
 
     for score in scores:

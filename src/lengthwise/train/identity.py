@@ -23,7 +23,7 @@ ADJUSTABLE = re.compile(
     r"version|name|swept|imports|eval|model\.init_from"
     r"|data\.(mix\.[^.]+\.)?(paths|validation|folder|tokenizer|column|encoding)"
     r"|train\.(micro_batch_size|precision|device|backend|gradient_checkpointing|parallel|trackers)"
-    r"|train\.(log|validate|checkpoint)_every"
+    r"|train\.(log|validate|checkpoint)_every|train\.keep_at"
 )
 
 Origin = dict[str, str | None]
@@ -40,6 +40,7 @@ def check_recipe(folder: RunFolder, recipe: Recipe, any_seed: bool = False) -> R
         for path in (
             folder.model,
             folder.checkpoints,
+            folder.kept,
             folder.metrics,
             folder.results,
             folder.report,
@@ -50,13 +51,18 @@ def check_recipe(folder: RunFolder, recipe: Recipe, any_seed: bool = False) -> R
                 )
         return recipe
     stored = load_stored(folder)
-    recipe = _sampled_as(stored, recipe)
-    changed = differences(_fixed(stored.resolved()), _fixed(recipe.resolved()))
+    ends = stored.train.extend_to
+    if ends and any(end < ends[-1] and end not in ends for end in recipe.train.extend_to):
+        raise UserError(f"train.extend_to: {folder.path} already extends to {ends[-1]:,}.")
+    recipe = _extended_as(stored, _sampled_as(stored, recipe))
+    changed = differences(
+        _fixed(_extended_as(recipe, stored).resolved()), _fixed(recipe.resolved())
+    )
     if changed := [line for line in changed if not (any_seed and line.startswith("seed:"))]:
         raise UserError(
             f"{folder.path} holds a run of another recipe ({'; '.join(changed[:3])}). Choose "
             "another `out`. To resume that run, even if its preset has changed since, train "
-            f"{folder.recipe} into its folder."
+            f"{folder.recipe} into its folder. To train it further, set train.extend_to."
         )
     return recipe
 
@@ -103,6 +109,14 @@ def _sampled_as(stored: Recipe, recipe: Recipe) -> Recipe:
     ):
         return recipe.model_copy(update={"data": new.model_copy(update={"sampling": old.sampling})})
     return recipe
+
+
+def _extended_as(other: Recipe, recipe: Recipe) -> Recipe:
+    """With the other's extensions, and then any that reach beyond them."""
+    ends = other.train.extend_to
+    further = [end for end in recipe.train.extend_to if end > max(ends, default=0)]
+    train = recipe.train.model_copy(update={"extend_to": [*ends, *further]})
+    return recipe.model_copy(update={"train": train})
 
 
 def _fixed(values: dict[str, Any], above: str = "") -> dict[str, Any]:

@@ -34,6 +34,8 @@ WORTH_ESTIMATING = 1000  # steps
 
 # Scores the model on validation data, given the source, a length and the step.
 Validate = Callable[[Source, int, int], dict[str, float]]
+# Saves the model as it is after a step.
+Keep = Callable[[LengthwiseForCausalLM, int], None]
 
 
 class Trainer:
@@ -92,33 +94,42 @@ class Trainer:
                 "a file system that all nodes share."
             )
 
-    def run(self, folder: RunFolder, validate: Validate) -> None:
+    def run(self, folder: RunFolder, validate: Validate, keep: Keep) -> None:
         """Train to the end. Raises KeyboardInterrupt, after saving, on Ctrl-C or SIGTERM."""
         plan, position = self.plan, self.plan.position
         if position.step:
             note(f"Resuming after step {position.step:,}.")
-        if plan.run_end - position.step >= WORTH_ESTIMATING:
-            note(f"Estimated time: {timedelta(seconds=round(self.estimate()))}.")
+        estimating = plan.run_end - position.step >= WORTH_ESTIMATING
+        costs = self.seconds_a_step() if estimating else {}
+
+        def work_left() -> float:
+            return sum(steps * costs.get(phase.name, 1) for phase, steps in plan.steps_left())
+
+        if estimating:
+            note(f"Estimated time: {timedelta(seconds=round(work_left()))}.")
+        done = position.seconds if estimating else position.step
         with (
             self._logging(folder) as log,
             stop_requests() as stop,
-            track("Training", plan.run_end, position.step) as advance,
+            track("Training", done + work_left(), done) as advance,
         ):
             stopping = False
             while not plan.finished and not stopping:
                 index = position.phase
                 self._enter(plan.phase)
                 while position.phase == index and not stopping:
-                    end = plan.run_end
+                    before = work_left()
                     row = self._step(validate)
                     stopping = self.ranks.any(stop.is_set())
                     milestone = position.phase != index or stopping
                     due = "validation" in row or position.step % self.settings.log_every == 0
                     if milestone or due:
                         log(row)
+                    if position.step in self.settings.keep_at and (model := self._whole()):
+                        keep(model, position.step)
                     if milestone or position.step % self.settings.checkpoint_every == 0:
                         self._save(folder)
-                    advance(1 + end - plan.run_end, f"{row['phase']}, loss {row['loss']:.3f}")
+                    advance(before - work_left(), f"{row['phase']}, loss {row['loss']:.3f}")
             self.ranks.finish()
         if stopping:
             note(f"Saved after step {position.step:,}. The same command resumes.")
@@ -127,12 +138,17 @@ class Trainer:
     def result(self) -> LengthwiseForCausalLM | None:
         """The trained model, whole and on the main rank only."""
         self._enter(self.settings.phases[-1])
+        model = self._whole()
+        return model and model.requires_grad_(True).train(False)
+
+    def _whole(self) -> LengthwiseForCausalLM | None:
         model, main = self.model, ranks.is_main()
         if self.ranks.sharded and (weights := sharding.collect(model.state_dict(), main)):
-            model = LengthwiseForCausalLM(model.config)
+            with torch.random.fork_rng(devices=[]):
+                model = LengthwiseForCausalLM(model.config)
             model.load_state_dict(weights)
             model.to(self.device).set_backend(self.settings.backend)
-        return model.requires_grad_(True).train(False) if main else None
+        return model if main else None
 
     def accumulate(self, batch: Batch, carry: Carry | None = None) -> float:
         """Add the gradient of the mean loss over all the batch's targets. Returns that loss."""
@@ -158,19 +174,19 @@ class Trainer:
             parameter.grad = None
         return self.ranks.mean(total)
 
-    def estimate(self) -> float:
-        """The seconds left, from timing a pass of each phase: their costs can differ tenfold."""
-        settings, seconds = self.settings, 0.0
+    def seconds_a_step(self) -> dict[str, float]:
+        """For each phase still to end, from timing a pass of it. Their costs can differ tenfold."""
+        settings, seconds = self.settings, {}
         rows = (settings.micro_batch_size or settings.batch_size) * self.ranks.count
         rows = min(rows, settings.batch_size)
-        for phase, steps in self.plan.steps_left():
+        for phase, _ in self.plan.ahead():
             self._enter(phase)
             longest = phase.length or settings.length
             batch = self._source_of(phase).batch(
                 self.seed, 0, rows, (longest + (settings.min_length or longest)) // 2
             )
             fastest = min(timeit.repeat(partial(self.accumulate, batch), repeat=3, number=1))
-            seconds += fastest * steps * settings.batch_size / rows
+            seconds[phase.name] = fastest * settings.batch_size / rows
         self.model.zero_grad()
         return seconds
 

@@ -24,37 +24,46 @@ class Plan:
 
     @property
     def finished(self) -> bool:
-        return self.position.phase == len(self.settings.phases)
+        return self.position.phase == len(self.settings.phases) + len(self.settings.extend_to)
+
+    def ahead(self) -> list[tuple[Phase, int]]:
+        """Each phase still to end, with its last step if no goal ends one early.
+
+        An extension repeats the last phase, with a schedule that spans the extension alone.
+        """
+        settings, end, ahead = self.settings, self.position.phase_start, []
+        for phase in settings.phases[self.position.phase :]:
+            end = settings.steps if phase.steps is None else end + phase.steps
+            ahead.append((phase, end))
+        last = settings.phases[-1]
+        for end in settings.extend_to[max(0, self.position.phase - len(settings.phases)) :]:
+            own = {"name": f"to {end}", "schedule": last.schedule or settings.schedule}
+            ahead.append((last.model_copy(update={**own, "until": None}), end))
+        return ahead
 
     @property
     def phase(self) -> Phase:
-        return self.settings.phases[self.position.phase]
+        return self.ahead()[0][0]
 
     @property
     def phase_end(self) -> int:
-        steps = self.phase.steps
-        return self.settings.steps if steps is None else self.position.phase_start + steps
+        return self.ahead()[0][1]
 
     @property
     def run_end(self) -> int:
-        """The last step, unless a phase that is still to end meets its goal."""
-        phases = self.settings.phases[self.position.phase :]
-        if phases and phases[-1].steps is None:
-            return self.settings.steps
-        return self.position.phase_start + sum(phase.steps or 0 for phase in phases)
+        return max([self.position.step, *(end for _, end in self.ahead())])
 
     def steps_left(self) -> list[tuple[Phase, int]]:
         """Each phase still to end, and the most steps that it has to take."""
-        first, *later = self.settings.phases[self.position.phase :]
-        left, end = [(first, self.phase_end - self.position.step)], self.phase_end
-        for phase in later:
-            left.append((phase, phase.steps or self.settings.steps - end))
-            end += left[-1][1]
+        left, start = [], self.position.step
+        for phase, end in self.ahead():
+            left.append((phase, end - start))
+            start = end
         return left
 
     @property
     def full_length(self) -> int:
-        return self.settings.lengths[self.position.phase]
+        return self.phase.length or self.settings.length
 
     @property
     def longest(self) -> int:
@@ -98,7 +107,8 @@ class Plan:
         """The next step's learning rates."""
         phase, optimizer, start = self.phase, self.settings.optimizer, self.position.phase_start
         if phase.schedule is None:
-            factor = self.settings.schedule.factor(self.position.step, self.run_end)
+            _, end = self.ahead()[-1 - len(self.settings.extend_to)]
+            factor = self.settings.schedule.factor(self.position.step, end)
         else:
             factor = phase.schedule.factor(self.position.step - start, self.phase_end - start)
         rates = {"lr": factor * (phase.lr or optimizer.lr)}

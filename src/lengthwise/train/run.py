@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import logging
 
 from lengthwise import hardware
 from lengthwise.data.source import Source
 from lengthwise.data.text.tokenizer import Encoder, has_tokenizer, load_tokenizer
-from lengthwise.errors import first_line
 from lengthwise.evaluate import scoring, subject
 from lengthwise.evaluate.evaluator import Request
 from lengthwise.evaluate.table import EVALUATORS
-from lengthwise.files import new_folder, write_text
+from lengthwise.files import write_text
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
 from lengthwise.models.saved import load_model, locate
@@ -23,7 +21,7 @@ from lengthwise.progress import note
 from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
 from lengthwise.runs.folder import RunFolder
-from lengthwise.train import identity, memory, outcomes, ranks
+from lengthwise.train import identity, memory, outcomes, ranks, saving
 from lengthwise.train.loop import Trainer
 
 
@@ -55,14 +53,19 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     if ranks.is_main():
         write_text(folder.recipe, recipe.to_yaml())
     if ranks.is_main() and not trainer.plan.finished:
+        saving.set_aside(folder, recipe)
         _announce(recipe, source, folder, {**machine, "origin": origin})
-    trainer.run(folder, validate)
+    tokenizer = source.tokenizer
+    if tokenizer is None and start and has_tokenizer(start):
+        tokenizer = load_tokenizer(start)
+
+    def keep(whole: LengthwiseForCausalLM, step: int) -> None:
+        saving.save(whole, tokenizer, folder.kept_at(step))
+
+    trainer.run(folder, validate, keep)
     if (trained := trainer.result()) is None:
         return
-    kept = (
-        load_tokenizer(start) if start and not source.tokenizer and has_tokenizer(start) else None
-    )
-    _save(trained, source.tokenizer or kept, folder)
+    saving.save(trained, tokenizer, folder.model)
 
     position = trainer.plan.position
     folder.update_info(steps=position.step, seconds=round(position.seconds, 1))
@@ -112,7 +115,7 @@ def _announce(recipe: Recipe, source: Source, folder: RunFolder, machine: dict[s
         note(line)
     shared = f", {ranks.count()} ranks with {recipe.train.parallel}" if ranks.count() > 1 else ""
     note(
-        f"{recipe.label}: {machine['parameters']:,} parameters, {recipe.train.steps:,} steps, "
+        f"{recipe.label}: {machine['parameters']:,} parameters, {recipe.train.last_step:,} steps, "
         f"{machine['dtype']} on {machine['device_name']}, {machine['backend']} backend{shared}."
     )
 
@@ -154,19 +157,3 @@ def _plan_scores(model: LengthwiseForCausalLM, recipe: Recipe, source: Source) -
         own = replace(request, lengths=lengths, limit=further.limit, task_settings=further.data)
         planned += scoring.plan([further.task], own)
     return planned
-
-
-def _save(
-    model: LengthwiseForCausalLM, tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder
-) -> None:
-    logging.disable_progress_bar()
-    with new_folder(folder.model) as draft:
-        try:
-            model.save_pretrained(draft)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-        except Exception as error:  # The writers are Rust's, whose errors are no OSError.
-            raise OSError(
-                f"Cannot write {folder.model}: {first_line(error)}. The checkpoints are intact. "
-                "Free some space, and repeat the command."
-            ) from error

@@ -1,6 +1,8 @@
 """A study: many runs side by side, under one folder and one report."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
+from pathlib import Path
 
 import torch
 
@@ -15,6 +17,7 @@ from lengthwise.recipe.schema import Recipe
 from lengthwise.report import page
 from lengthwise.runs import metrics, results, sweeps
 from lengthwise.runs.folder import RunFolder
+from lengthwise.runs.results import Score
 from lengthwise.train import identity, member, ranks
 from lengthwise.train.processes import LocalProcesses
 
@@ -57,6 +60,23 @@ def collect(top: RunFolder) -> None:
     page.update(top)
 
 
+def score_each(top: RunFolder, score: Callable[[Path], list[Score]]) -> list[Score]:
+    """Score the study's finished runs in turn. What is done joins its report, come what may."""
+    runs = sweeps.reported(top)
+    finished = [run for run in runs if run.model.exists()]
+    if not finished:
+        raise UserError(f"No run in {top.path} has a model yet. Run its study command again.")
+    if len(finished) < len(runs):
+        note(
+            f"{len(runs) - len(finished)} of {len(runs)} runs have no model yet, and are left out."
+        )
+    with top.locked():
+        try:
+            return [found for run in finished for found in score(run.path)]
+        finally:
+            collect(top)
+
+
 def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
     """Each run by its folder. Whatever is refused is refused here, before any file is written.
 
@@ -91,7 +111,7 @@ def run_all(recipes: dict[RunFolder, Recipe], executor: Executor) -> dict[RunFol
 
     Any executor will do whose processes see these folders.
     """
-    steps = {folder: recipe.train.steps for folder, recipe in recipes.items()}
+    steps = {folder: recipe.train.last_step for folder, recipe in recipes.items()}
     done = {folder: metrics.last_step(folder.metrics) for folder in steps}
     futures = {
         folder: executor.submit(
