@@ -111,7 +111,9 @@ def study(
     seed: Seed = None,
     changes: Changes = None,
     imports: Imports = None,
-    workers: Annotated[int | None, Option(help="Runs at a time. Default: one a core.")] = None,
+    workers: Annotated[
+        int | None, Option(help="Runs at a time. Default: one a core or GPU.")
+    ] = None,
 ) -> None:
     """Train every arm of a recipe on every seed. The same command resumes."""
     data = with_rest(data, context.args)

@@ -1,9 +1,16 @@
 """A recipe composes the settings of each package, and checks that they fit together."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
 from lengthwise.config.settings import Settings
 from lengthwise.config.yaml_text import format_yaml
@@ -27,12 +34,23 @@ class ModelSettings(Architecture):
     add_ccq: bool | CCQOptions = False
 
 
+class Cluster(Settings):
+    """What each run of a study asks a cluster for."""
+
+    engine: Literal["slurm", "local"] = "slurm"  # local tries the same path on this machine
+    minutes: PositiveInt = 240
+    cores: PositiveInt = 1
+    gpus: Literal[0, 1] = 0
+    slurm: dict[str, Any] = {}  # submitit's further options, such as partition, account and mem
+
+
 class Study(Settings):
     seeds: list[Seed] | None = Field(default=None, min_length=1)  # None is the recipe's seed
     arms: dict[ArmName, dict[str, Any]] = {}  # changes, as dotted keys and their values
     only: list[str] | None = None  # the arms to keep, of these and of an extended recipe's
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}  # dotted keys, and their grid
     baseline: ArmName | None = None  # the arm that the others are compared with
+    cluster: Cluster | None = None  # None runs on this machine
 
     @property
     def runs(self) -> int:

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -13,6 +13,9 @@ from typing import Any
 from loky import ProcessPoolExecutor
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+Environment = dict[str, str]
 
 _busy = threading.Lock()  # held in a worker while it runs a call
 
@@ -24,39 +27,43 @@ class LocalProcesses(Executor):
     save. Then the workers exit.
     """
 
-    def __init__(self, workers: int, threads: int) -> None:
-        self._environment = dict.fromkeys(THREAD_LIMITS, str(threads))
+    def __init__(self, workers: int, threads: int, gpus: Sequence[str] = ()) -> None:
+        """Each worker sees one of the `gpus`, which are named as in CUDA_VISIBLE_DEVICES."""
         self._lifeline, self._held_end = Pipe(duplex=False)
         self._callers = ThreadPoolExecutor(workers)
-        self._pools: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()  # those that are idle
-        for _ in range(workers):
-            self._pools.put(self._new_pool())
+        self._idle: SimpleQueue[tuple[ProcessPoolExecutor, Environment]] = SimpleQueue()
+        for worker in range(workers):
+            environment = dict.fromkeys(THREAD_LIMITS, str(threads))
+            if gpus:
+                environment[VISIBLE_GPUS] = gpus[worker % len(gpus)]
+            self._idle.put((self._new_pool(environment), environment))
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
         return self._callers.submit(self._call, function, args, named)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._callers.shutdown(wait=False, cancel_futures=True)
-        while not self._pools.empty():
-            self._pools.get().shutdown()
+        while not self._idle.empty():
+            pool, _ = self._idle.get()
+            pool.shutdown()
         self._held_end.close()
         self._callers.shutdown()
         self._lifeline.close()
 
-    def _new_pool(self) -> ProcessPoolExecutor:
+    def _new_pool(self, environment: Environment) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(
-            1, initializer=_start_worker, initargs=(self._lifeline,), env=self._environment
+            1, initializer=_start_worker, initargs=(self._lifeline,), env=environment
         )
 
     def _call(self, *call: Any) -> Any:
-        pool = self._pools.get()
+        pool, environment = self._idle.get()
         try:
             return pool.submit(_run_in_worker, *call).result()
         except BrokenExecutor:
-            pool = self._new_pool()
+            pool = self._new_pool(environment)
             raise
         finally:
-            self._pools.put(pool)
+            self._idle.put((pool, environment))
 
 
 def _start_worker(lifeline: Connection) -> None:

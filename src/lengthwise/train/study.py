@@ -4,9 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from pathlib import Path
 
-import torch
-
-from lengthwise import hardware
 from lengthwise.data.source import Source
 from lengthwise.errors import StudyError, UserError, first_line
 from lengthwise.files import write_text
@@ -18,8 +15,7 @@ from lengthwise.report import page
 from lengthwise.runs import metrics, results, sweeps
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.results import Score
-from lengthwise.train import identity, member, ranks
-from lengthwise.train.processes import LocalProcesses
+from lengthwise.train import executors, identity, member, ranks
 
 SECONDS_BETWEEN_POLLS = 0.2
 
@@ -33,13 +29,13 @@ def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> Non
         if top.info.exists() or top.recipe.exists() or (top.results.exists() and not top.members()):
             raise UserError(f"{top.path} holds a single run or its scores. Choose another `out`.")
         members = _checked(recipes, top)
-        pending = {folder: recipe for folder, recipe in members.items() if _claim(folder, recipe)}
-
-        on_cpu = hardware.pick_device(recipes[0].train.device).type == "cpu"
-        cores = torch.get_num_threads()
-        workers = max(1, min(workers or (cores if on_cpu else 1), len(pending)))
-        note(f"{len(pending)} of {len(members)} runs to go, {workers} at a time, in {top.path}.")
-        with LocalProcesses(workers, threads=max(1, cores // workers)) as executor:
+        to_go = [recipe for folder, recipe in members.items() if not _done(folder, recipe)]
+        executor, workers = executors.choose(to_go or recipes[:1], top, workers)
+        with executor:
+            pending = {run: recipe for run, recipe in members.items() if _claim(run, recipe)}
+            note(
+                f"{len(pending)} of {len(members)} runs to go, {workers} at a time, in {top.path}."
+            )
             failures = run_all(pending, executor)
         for folder, cause in failures.items():
             folder.update_info(error=cause)
@@ -150,12 +146,15 @@ def _name(folder: RunFolder) -> str:
     return f"{folder.path.parent.name}/{folder.path.name}"
 
 
+def _done(folder: RunFolder, recipe: Recipe) -> bool:
+    finished = folder.read_info().get("finished")
+    return bool(finished) and load_stored(folder).resolved() == recipe.resolved()
+
+
 def _claim(folder: RunFolder, recipe: Recipe) -> bool:
     """Write a run's recipe to its folder. Returns whether there is work to do."""
     with folder.locked():
-        finished = folder.read_info().get("finished")
-        done = finished and load_stored(folder).resolved() == recipe.resolved()
-        if not done:
+        if not (done := _done(folder, recipe)):
             write_text(folder.recipe, recipe.to_yaml())
             folder.update_info(arm=recipe.label, seed=recipe.seed, finished=False, error=None)
         folder.update_info(baseline=recipe.study.baseline, swept=recipe.swept)

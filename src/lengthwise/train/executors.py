@@ -1,0 +1,33 @@
+"""Where a study's runs go: this machine's cores, its GPUs, or a cluster."""
+
+import os
+from concurrent.futures import Executor
+
+import torch
+
+from lengthwise import hardware
+from lengthwise.errors import UserError
+from lengthwise.recipe.schema import Recipe
+from lengthwise.runs.folder import RunFolder
+from lengthwise.train.cluster import ClusterJobs
+from lengthwise.train.processes import VISIBLE_GPUS, LocalProcesses
+
+
+def choose(recipes: list[Recipe], top: RunFolder, workers: int | None) -> tuple[Executor, int]:
+    """An executor for these runs, and how many of them it takes at a time."""
+    cluster = recipes[0].study.cluster
+    if any(recipe.study.cluster != cluster for recipe in recipes):
+        raise UserError("An arm sets study.cluster. Set it once, for the whole study.")
+    if cluster is not None:
+        workers = min(workers or len(recipes), len(recipes))
+        return ClusterJobs(cluster, top.path / "cluster", workers), workers
+    named = {recipe.train.device for recipe in recipes}
+    kind, cores = hardware.pick_device(recipes[0].train.device).type, torch.get_num_threads()
+    gpus = _gpus() if kind == "cuda" and named <= {"auto", "cuda"} else []
+    workers = min(workers or (cores if kind == "cpu" else len(gpus) or 1), len(recipes))
+    return LocalProcesses(workers, max(1, cores // workers), gpus), workers
+
+
+def _gpus() -> list[str]:
+    count, visible = torch.cuda.device_count(), os.environ.get(VISIBLE_GPUS)
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
