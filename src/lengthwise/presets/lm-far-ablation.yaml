@@ -2,8 +2,8 @@
 version: 2
 extends: lm-far
 train:
-  steps: 700
-  phases: [{name: recall, steps: 450, copy_head: false}, {name: copying}]
+  steps: 800
+  phases: [{name: recall, steps: 525, copy_head: false}, {name: copying}]
 eval:
   lengths: [512, 4096]
   limit: 12
@@ -21,8 +21,8 @@ study:
     delayed:
       model.layers.1.zero_init: true
       train.phases:
-        - {name: recurrent, steps: 175, attention: false}
-        - {name: recall, steps: 275, copy_head: false}
+        - {name: recurrent, steps: 200, attention: false}
+        - {name: recall, steps: 325, copy_head: false}
         - {name: copying}
     ccq: {model.layers.0.ccq: true}
     state-passing: {train.carry_state: true}

@@ -20,14 +20,14 @@ data:
     text: {weight: 1}
     echoes: {task: echoes, weight: 1, longest_string: 40}
 train:
-  steps: 2100
+  steps: 2400
   batch_size: 4
   length: 512
   optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
   schedule: {warmup: 0.02, decay: 0.7}
   phases:
     # With the copy head on from the start, attention leaves recall to it, and far needles are lost.
-    - {name: recall, steps: 1350, copy_head: false}
+    - {name: recall, steps: 1575, copy_head: false}
     - {name: copying}
   log_every: 10
   validate_every: 250
