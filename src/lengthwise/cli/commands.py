@@ -68,7 +68,7 @@ def _top(
 
 @app.command()
 def demo(out: Out = None, steps: Steps = None) -> None:
-    """Show both methods on generated tasks. Downloads nothing."""
+    """Find a needle far past the training length, and show both methods. Downloads nothing."""
     _show(jobs.demo(out=out, steps=steps))
 
 
