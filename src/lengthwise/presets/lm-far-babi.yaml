@@ -4,13 +4,14 @@ model:
   init_from: runs/lm-far
 data:
   mix:
-    stories: {task: babi, folder: babi, questions: [qa1, qa2, qa3], weight: 7}
-    echoes: {task: echoes, weight: 1}
+    places: {task: babi, folder: babi, questions: [qa1], weight: 1}
+    objects: {task: babi, folder: babi, questions: [qa2, qa3], weight: 1}
 train:
-  steps: 1500
+  steps: 1000
   batch_size: 8
   length: 512
   min_length: 256
+  carry_state: true  # A row starts with another story in its state, and so learns to overwrite it.
   optimizer: {name: muon, muon_lr: 0.01, lr: 0.003, weight_decay: 0.01}
   schedule: {warmup: 0.02, decay: 0.7}
   log_every: 10
