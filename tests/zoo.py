@@ -32,6 +32,7 @@ MIXERS = {
         "key_norm": True,
         "log_scale": True,
         "recency": True,
+        "horizon": 6,
     },
     "attention-window": {
         "mixer": "attention",

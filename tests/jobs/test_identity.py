@@ -32,7 +32,8 @@ def contents(folder):
 def curves(*folders, corpus):
     """The lengths on each curve of perplexity."""
     found = [p for p in panels(read_runs(list(folders))) if p.metric == "perplexity"]
-    lines = [line for p in found if p.setting == f"corpus {corpus}" for line in p.lines.values()]
+    found = [p for p in found if f"corpus {corpus}" in p.setting.split(", ")]
+    lines = [line for p in found for line in p.lines.values()]
     assert all(len(scores) == 1 for line in lines for scores in line.scores.values())
     return sorted(sorted(line.scores) for line in lines)
 

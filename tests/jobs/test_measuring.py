@@ -69,7 +69,8 @@ def test_arms_are_compared_with_the_first(tmp_path):
     assert {c.rival for c in found} == {"plain"}
     plain, ccq = (round(1e6 * c.ours) for c in found if c.work == "state")
     tokens = 1 + 2 * 8 + 2 + 2 * 8
-    assert plain == 4 * (2 * 8 * 16 + 3 * (16 + 16 + 32) + tokens * 2 * 16)
+    counter = 8  # the bytes in which attention counts its tokens
+    assert plain == 4 * (2 * 8 * 16 + 3 * (16 + 16 + 32) + tokens * 2 * 16) + counter
     assert ccq > plain
 
 

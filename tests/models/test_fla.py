@@ -76,7 +76,7 @@ def test_a_config_that_is_not_understood_is_refused(delta, change):
         LengthwiseForCausalLM.from_fla(delta)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("gla", "ccq_gla"), ("delta", "ccq_gdn")])
+@pytest.mark.parametrize(("name", "kind"), [("gla-conv-unfused", "ccq_gla"), ("delta", "ccq_gdn")])
 def test_the_ccq_authors_checkpoints(saved, name, kind, tmp_path):
     """They are FLA's, with a gate in each layer and three more options."""
     folder = shutil.copytree(saved / name, tmp_path / name)

@@ -145,7 +145,7 @@ def test_lm_tiny_compiles_whole_on_the_native_backend():
             "parallel.1.0",
         ),
         ({"layers": []}, "at least one"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 99}, "Upgrade"),
     ],
 )
 def test_a_bad_config_is_explained(options, message):

@@ -31,6 +31,19 @@ def test_suffix_match_key_norm_recency_and_log_scale():
     close(layer.last_scores(x[None])[0, 0], scores * math.log(8) / math.sqrt(8))
 
 
+@pytest.mark.parametrize(("tokens", "factor"), [(3, 1), (4, 1), (16, 2), (64, 3)])
+def test_scores_sharpen_only_past_the_horizon(tokens, factor):
+    plain, layer = randomise(nn.Attention(8, 2)), nn.Attention(8, 2, horizon=4)
+    layer.load_state_dict(plain.state_dict())
+    x = torch.randn(1, tokens, 8)
+    close(layer.last_scores(x), factor * plain.last_scores(x))
+
+
+def test_a_horizon_of_one_token_is_refused():
+    with pytest.raises(ValueError, match="horizon must be at least 2"):
+        nn.Attention(8, 2, horizon=1)
+
+
 def test_an_untrained_suffix_match_finds_what_followed_the_longest_suffix():
     layer = nn.Attention(64, 1, positions="none", suffix_match=8, key_norm=True)
     tokens = torch.randint(10, 50, (2000,))

@@ -1,5 +1,6 @@
 """Causal softmax attention. Shapes: N sequences, S earlier tokens, H heads, K head size."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -108,6 +109,8 @@ class Attention(Mixer[AttentionState]):
         key_norm: Scales each key to an rms of 1, so that none wins by its size alone.
         log_scale: Multiplies the scores by ln(1 + tokens in sight), so that the weight on one
             token need not thin out with length.
+        horizon: Past so many tokens in sight, the scores are also multiplied by ln(tokens) /
+            ln(horizon). From the training length up, it leaves training as it is.
         recency: Adds a slope, which each query chooses, times the key's position as a share of the
             query's. So "the later of two matches" means the same at every length. It takes the
             last channel of each head.
@@ -133,6 +136,7 @@ class Attention(Mixer[AttentionState]):
         suffix_match: int | None = None,
         key_norm: bool = False,
         log_scale: bool = False,
+        horizon: int | None = None,
         recency: bool = False,
     ) -> None:
         super().__init__(hidden_size)
@@ -149,8 +153,10 @@ class Attention(Mixer[AttentionState]):
             raise ValueError(f"head_dim must be even for rotary positions, got {head_dim}")
         if not rope_theta > 0:
             raise ValueError(f"rope_theta must be positive, got {rope_theta}")
+        if horizon is not None and horizon < 2:
+            raise ValueError(f"horizon must be at least 2, got {horizon}")
         self.positions, self.rope_theta, self.window = positions, rope_theta, window
-        self.key_norm, self.log_scale = key_norm, log_scale
+        self.key_norm, self.log_scale, self.horizon = key_norm, log_scale, horizon
         self.temperature: float = 1.0
         self.reach: int | None = None
 
@@ -249,11 +255,20 @@ class Attention(Mixer[AttentionState]):
         if heads.slope is not None:
             q = torch.cat([q[..., :-1], RECENCY_GAIN * heads.slope / (places + 1)], -1)
             k = torch.cat([k[..., :-1], places.expand(*k.shape[:3], 1)], -1)
-        if self.log_scale:
-            in_sight = places + 1 if self._span is None else (places + 1).clamp(max=self._span)
-            q = q * (in_sight + 1).log()
+        q = self._sharpened(q, places)
         q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, heads.v))
         return q, Page(k, v), positions, AttentionState(Pages((), None), count, shifted, suffix)
+
+    def _sharpened(self, q: Tensor, places: Tensor) -> Tensor:
+        """The queries, scaled for the number of tokens that each has in sight."""
+        if not self.log_scale and self.horizon is None:
+            return q
+        in_sight = places + 1 if self._span is None else (places + 1).clamp(max=self._span)
+        if self.log_scale:
+            q = q * (in_sight + 1).log()
+        if self.horizon is not None:
+            q = q * (in_sight.log() / math.log(self.horizon)).clamp(min=1)
+        return q
 
     def _attend(
         self, heads: _Heads, mask: Tensor | None, state: AttentionState | None, inplace: bool

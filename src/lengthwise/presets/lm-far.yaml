@@ -12,6 +12,7 @@ model:
       suffix_match: 12
       key_norm: true
       log_scale: true
+      horizon: 8192           # A lower one finds more needles, and predicts long text worse.
       recency: true
   copy_head: {horizon: 1536}
 data:

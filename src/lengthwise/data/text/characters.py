@@ -84,7 +84,7 @@ def _encoding(path: Path, named: str | None) -> str:
             "with a pattern such as '*.txt'."
         )
     unmarked = ["utf_16_le", "utf_16_be"] if wide else [] if more else ["utf_8"]
-    allowed = [*unmarked, *filter(None, [named])]
+    allowed = [*unmarked, *filter(None, [named])] or ["utf_8"]  # An empty list would allow all.
     matches = from_bytes(
         sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
     )
