@@ -31,14 +31,23 @@ def is_traced() -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling this module runs a hook, of its own or of all modules."""
+    """Whether calling this module runs a hook of its own."""
     try:
         return bool(
             module._forward_hooks
             or module._forward_pre_hooks
             or module._backward_hooks
             or module._backward_pre_hooks
-            or torch_modules._global_forward_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def has_global_hooks() -> bool:
+    """Whether calling any module runs a hook."""
+    try:
+        return bool(
+            torch_modules._global_forward_hooks
             or torch_modules._global_forward_pre_hooks
             or torch_modules._global_backward_hooks
             or torch_modules._global_backward_pre_hooks

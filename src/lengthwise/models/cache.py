@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from lengthwise.nn.states import map_tensors, tensors_of
+from lengthwise.nn.states import first_tensor, map_tensors, tensors_of
 
 
 class LengthwiseCache:
@@ -42,7 +42,8 @@ class LengthwiseCache:
 
     @property
     def batch_size(self) -> int:
-        return next((len(x) for state in self.states for x in tensors_of(state)), 0)
+        first = first_tensor(self.states)
+        return 0 if first is None else len(first)
 
     @property
     def nbytes(self) -> int:

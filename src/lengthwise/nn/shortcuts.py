@@ -18,7 +18,7 @@ from lengthwise.ops.backends.dispatch import layer_kernels
 from lengthwise.ops.backends.native.arrays import PLAIN_TYPES
 from lengthwise.ops.backends.native.builds import kernels
 from lengthwise.ops.backends.native.matmul_ops import is_decoding
-from lengthwise.torch_private import has_hooks, parameter, submodule
+from lengthwise.torch_private import has_global_hooks, has_hooks, parameter, submodule
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "a_proj", "b_proj", "g_proj", "o_proj")
 CONVOLUTIONS = ("q_conv1d", "k_conv1d", "v_conv1d")
@@ -35,8 +35,12 @@ def bypassable(kind: Kind) -> Kind:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether a module is of exactly a marked class, with no hook and no method replaced."""
+    return _is_unchanged(module) and not has_global_hooks()
+
+
+def _is_unchanged(module: Any) -> bool:
     methods = _METHODS.get(type(module))
-    return methods is not None and methods.isdisjoint(vars(module)) and not has_hooks(module)
+    return methods is not None and methods.isdisjoint(module.__dict__) and not has_hooks(module)
 
 
 class _Unusual(Exception):
@@ -125,7 +129,8 @@ def delta_net_step(layer: Any, x: Tensor, state: Any, mask: Tensor | None) -> Te
 
 
 def _plain(module: Any) -> Any:
-    if not is_plain(module):
+    """For a part of a layer that `is_plain`, which has ruled out hooks on all modules."""
+    if not _is_unchanged(module):
         raise _Unusual
     return module
 

@@ -35,6 +35,21 @@ def map_tensors(function: Callable[..., Tensor], state: Any, *others: Any) -> An
     )
 
 
+def first_tensor(state: Any) -> Tensor | None:
+    """Without the copy that `tensors_of` makes, which a decoding step cannot afford."""
+    if isinstance(state, Tensor):
+        return state
+    if isinstance(state, dict):
+        state = list(state.values())
+    elif dataclasses.is_dataclass(state):
+        fields = dataclasses.fields(state)
+        state = [getattr(state, field.name) for field in fields if not field.metadata.get(SCRATCH)]
+    for part in state if isinstance(state, tuple | list) else ():
+        if (found := first_tensor(part)) is not None:
+            return found
+    return None
+
+
 def tensors_of(state: Any) -> list[Tensor]:
     found = []
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from multiprocessing import Pipe
@@ -29,6 +30,8 @@ class LocalProcesses(Executor):
 
     def __init__(self, workers: int, threads: int, gpus: Sequence[str] = ()) -> None:
         """Each worker sees one of the `gpus`, which are named as in CUDA_VISIBLE_DEVICES."""
+        # loky replaces a worker that has grown between two runs, and takes a larger run for a leak.
+        warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
         self._lifeline, self._held_end = Pipe(duplex=False)
         self._callers = ThreadPoolExecutor(workers)
         self._idle: SimpleQueue[tuple[ProcessPoolExecutor, Environment]] = SimpleQueue()
