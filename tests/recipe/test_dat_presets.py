@@ -2,6 +2,7 @@
 
 import pytest
 
+from lengthwise import jobs
 from lengthwise.config.overrides import differences
 from lengthwise.recipe.loading import load
 from lengthwise.recipe.lookup import arms
@@ -41,7 +42,31 @@ def test_a_control_differs_only_in_the_delay(arm):
     delayed, control = (load(f"dat-small:{name}") for name in (arm, arm.removesuffix("-delayed")))
     changed = differences(control.resolved(), delayed.resolved())
     keys = [line.partition(":")[0] for line in changed]
-    assert keys == ["arm", "train.phases.0.until", "train.phases.0.attention"]
+    waits_too = ["train.phases.0.freeze"] if arm == "sandwich-delayed" else []
+    assert keys == ["arm", "train.phases.0.attention", *waits_too]
+    assert delayed.study.baseline == control.label
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data.task": "modulo_only"},
+        {"train.optimizer.name": "adamw"},
+        {"model.layers": [{"mixer": "gla", "num_heads": 2}]},
+    ],
+)
+def test_dat_small_trains_with_another_task_optimiser_or_model(changes, tmp_path):
+    small = {"eval.lengths": [2], "eval.limit": 2, "eval.probes": False}
+    run = jobs.train("dat-small", steps=2, out=tmp_path, changes={**small, **changes})
+    assert load(run).train.steps == 2
+    assert (run / "results.jsonl").exists()
+
+
+def test_the_curriculum_over_keys_is_only_for_tasks_that_ask_for_one():
+    keys = load("dat-small").train.task_curriculum
+    assert keys.setting == "keys_in_use"
+    assert load("dat-small:recall-lstm").train.task_curriculum == keys
+    assert load("dat-small:modulo-lstm").train.task_curriculum is None
 
 
 def test_the_papers_schedule():

@@ -114,8 +114,14 @@ def test_muon_also_takes_the_matrices_of_a_named_part():
     optimizer.step({"lr": 0.1, "muon_lr": 0.1})
     on_muon = {key.split(".")[-1] for key in optimizer.state() if "/momentum" in key}
     assert on_muon - {"weight/momentum"} == {"weight_ih_l0/momentum", "weight_hh_l0/momentum"}
-    with pytest.raises(ValueError, match="muon_also"):
-        OptimizerSettings(name="adamw", muon_also=["lstm"])
+
+
+def test_the_optimiser_says_that_a_mixer_is_absent_and_refuses_a_misspelt_one(capsys):
+    model = zoo.model([zoo.LSTM])
+    Optimizer(model, OptimizerSettings(lr_scale={"attention": 0.25}), torch.float32)
+    assert "names attention, and this model has no such layer" in capsys.readouterr().err
+    with pytest.raises(UserError, match="matches nothing"):
+        Optimizer(model, OptimizerSettings(lr_scale={"atention": 0.25}), torch.float32)
 
 
 def test_freezing_selects_by_mixer_or_by_name():

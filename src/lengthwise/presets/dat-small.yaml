@@ -1,7 +1,6 @@
 # The architectures of the DAT paper at a size for a CPU, with and without the delay.
 #
-# A delayed arm has attention off in the first phase, and ends that phase once it can sum. Both arms
-# take the same number of steps.
+# A delayed arm has attention off in the first phase. It takes its control's steps and rates.
 version: 2
 model:
   hidden_size: 96
@@ -10,51 +9,81 @@ model:
   embedding_std: 1.0  # Small embeddings drown in the LSTM's output, and recall is not learnt.
   layers:             # the Hybrid Block
     - {mixer: lstm, mlp: false}
-    - &attention {mixer: attention, num_heads: 2, repeat: 2, zero_init: true}
-data: {task: joint, keys: 128, queries: 12}
+    # The key shift is not in the paper. Without it, recall takes far more steps, or never comes.
+    - &attention {mixer: attention, num_heads: 2, repeat: 2, zero_init: true, key_shift: true}
+data: {task: joint, keys: 128, queries: 4}
 train:
-  steps: 10000       # With 7,000, a control did not fit the training lengths.
+  steps: 5000
   batch_size: 32
   length: 25
   min_length: 1
-  curriculum: {start: 2, metric: modulo_accuracy, at_least: 0.6, every: 20}
-  optimizer: {name: muon, muon_lr: 0.01, lr: 0.005, weight_decay: 0.1, lr_scale: {embeddings: 10}}
+  curriculum: {start: 2, metric: modulo_accuracy, at_least: 0.4, every: 20}
+  # An LSTM that is asked for a few keys learns to let keys through. Asked for all, it shuts them out.
+  task_curriculum:
+    only_for: [joint, recall_only]
+    setting: keys_in_use
+    start: 2
+    end: 128
+    metric: recall_accuracy
+    at_least: 0.7
+    every: 20
+  optimizer:
+    name: muon
+    muon_lr: 0.02
+    lr: 0.005
+    weight_decay: 0.1
+    muon_also: [lstm]
+    lr_scale: {attention: 0.25}  # At the full rate, most controls never sum more than two values.
   phases:
-    - {name: first, steps: 4500, schedule: {warmup: 0.02, decay: 0}}
-    - {name: second, lr: 0.002, curriculum: false, schedule: {warmup: 0.03, decay: 0.7}}
+    - {name: first, steps: 2600, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - name: second
+      lr: 0.002
+      muon_lr: 0.008
+      freeze: [embeddings]
+      curriculum: false
+      task_curriculum: false
+      schedule: {warmup: 0.03, decay: 0.7}
   log_every: 10
-  validate_every: 250
+  validate_every: 200
   checkpoint_every: 500
 eval:
   lengths: [25, 30, 35, 50, 75, 100]
   probes: true
 study:
-  seeds: [0, 1]
+  seeds: [10, 11]
   arms:
     hybrid-block: {}
-    hybrid-block-delayed: &delayed
+    hybrid-block-delayed:
       train.phases.0.attention: false
-      # No longer than needed: this phase has no use for the keys, and their embeddings fade.
-      train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
+      study.seeds: [10, 11, 12, 13, 14]
+      study.baseline: hybrid-block
 
     # The paper's LSTM has no norm. At these rates, one helps it to learn the joint task's sum.
     lstm: &lstm
       model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false}]
     transformer: &transformer {model.layers: [*attention]}
     attention-after-lstm: &attention-after-lstm {model.layers: [*plain-lstm, *attention]}
-    attention-after-lstm-delayed: {<<: [*attention-after-lstm, *delayed]}
+    attention-after-lstm-delayed:
+      <<: [*attention-after-lstm, &delayed {train.phases.0.attention: false, study.seeds: [10, 11, 12]}]
+      study.baseline: attention-after-lstm
     lstm-after-attention: &lstm-after-attention {model.layers: [*attention, *plain-lstm]}
-    lstm-after-attention-delayed: {<<: [*lstm-after-attention, *delayed]}
+    lstm-after-attention-delayed:
+      <<: [*lstm-after-attention, *delayed]
+      study.baseline: lstm-after-attention
     sandwich: &sandwich {model.layers: [*plain-lstm, *attention, *plain-lstm]}
-    sandwich-delayed: {<<: [*sandwich, *delayed]}
+    sandwich-delayed:
+      <<: [*sandwich, *delayed]
+      study.baseline: sandwich
+      # The last LSTM waits with attention, or recall is not learnt. The control does better without.
+      train.phases.0.freeze: [embeddings, layers.3]
     parallel: &parallel {model.layers: [{parallel: [[*plain-lstm], [*attention]]}]}
-    parallel-delayed: {<<: [*parallel, *delayed]}
+    parallel-delayed:
+      <<: [*parallel, *delayed]
+      study.baseline: parallel
 
     modulo-hybrid-block: &modulo
       data.task: modulo_only
-      study.seeds: [0]
-      train.steps: 6000
-      train.phases.0.steps: 2700
+      study.seeds: [10]
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer: {<<: [*modulo, *transformer]}
     modulo-attention-after-lstm: {<<: [*modulo, *attention-after-lstm]}
@@ -64,11 +93,11 @@ study:
 
     recall-hybrid-block: &recall
       data.task: recall_only
-      study.seeds: [0]
-      train.steps: 3000  # Recall is learnt far sooner than the sum.
-      train.phases.0.steps: 1350
+      study.seeds: [10]
+      train.steps: 1500  # Attention learns recall far sooner than the sum.
+      train.phases.0.steps: 780
       train.curriculum.metric: recall_accuracy
-    recall-lstm: {<<: [*recall, *lstm]}
+    recall-lstm: {<<: [*recall, *lstm], train.steps: 5000, train.phases.0.steps: 2600}
     recall-transformer: {<<: [*recall, *transformer]}
     recall-attention-after-lstm: {<<: [*recall, *attention-after-lstm]}
     recall-lstm-after-attention: {<<: [*recall, *lstm-after-attention]}

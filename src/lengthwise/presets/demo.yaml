@@ -2,11 +2,17 @@
 version: 2
 extends: dat-small
 train:
-  steps: 8000
+  steps: 2400
   length: 12
   phases:
-    - {name: first, steps: 4000, schedule: {warmup: 0.02, decay: 0}}
-    - {name: second, lr: 0.002, curriculum: false, schedule: {warmup: 0.03, decay: 0.7}}
+    - {name: first, steps: 1400, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - name: second
+      lr: 0.002
+      muon_lr: 0.008
+      freeze: [embeddings]
+      curriculum: false
+      task_curriculum: false
+      schedule: {warmup: 0.03, decay: 0.7}
 eval:
   lengths: [8, 12, 18, 24, 36, 48]
   limit: 500
@@ -14,6 +20,7 @@ study:
   seeds: [0]
   only: [needle, hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
   arms:
+    hybrid-block-delayed: {study.seeds: [0]}
     needle:  # lm-far in small, on the reference manual that comes with Python
       model:
         hidden_size: 96

@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -75,6 +76,14 @@ class Recipe(Settings):
     @classmethod
     def _by_its_task(cls, data: object) -> DataSettings:
         return read_section(data)
+
+    @field_validator("train")
+    @classmethod
+    def _for_its_task(cls, train: TrainSettings, info: ValidationInfo) -> TrainSettings:
+        rising, data = train.task_curriculum, info.data.get("data")
+        if rising and rising.only_for and data and data.task not in rising.only_for:
+            return train.model_copy(update={"task_curriculum": None})
+        return train
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

@@ -39,12 +39,6 @@ class OptimizerSettings(Settings):
     lr_scale: dict[str, PositiveFloat] = {}
     muon_also: list[str] = []  # further parts whose matrices Muon takes, such as lstm
 
-    @model_validator(mode="after")
-    def _muon_is_used(self) -> Self:
-        if self.muon_also and self.name != "muon":
-            raise ValueError("muon_also needs name: muon.")
-        return self
-
 
 class Schedule(Settings):
     """Warm up, hold, then decay. `warmup` and `decay` are shares of the steps."""
@@ -111,6 +105,7 @@ class TaskCurriculum(Goal):
     start: PositiveInt
     end: PositiveInt
     growth: float = Field(default=1.25, ge=1)  # a factor; the setting always rises by 1 at least
+    only_for: list[str] | None = None  # tasks. With any other, the recipe has no such curriculum.
 
     @model_validator(mode="after")
     def _rises(self) -> Self:

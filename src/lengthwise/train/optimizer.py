@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseForCausalLM
+from lengthwise.models.mixers import MIXERS
+from lengthwise.progress import note
 from lengthwise.recipe.train_section import OptimizerSettings
 from lengthwise.train.muon import Muon
 from lengthwise.train.sharding import sliced
@@ -25,9 +27,9 @@ class Optimizer:
         self.rules: dict[str, torch.optim.Optimizer] = {}  # by the name of their rate
         projections = [w for block in model.blocks() for w in block.projections()]
         matrices: set[Tensor] = {w for w in projections if min(w.shape) >= THINNEST_FOR_MUON}
-        matrices |= {w for w in select(model, settings.muon_also) if w.ndim == 2}
+        matrices |= {w for part in settings.muon_also for w in _part(model, part) if w.ndim == 2}
         self._on_muon = matrices if settings.name == "muon" else set()
-        scales = {p: by for part, by in settings.lr_scale.items() for p in select(model, [part])}
+        scales = {p: by for part, by in settings.lr_scale.items() for p in _part(model, part)}
 
         def groups(on_muon: bool) -> list[dict[str, Any]]:
             found = defaultdict(list)
@@ -71,6 +73,14 @@ class Optimizer:
 
     def _rule(self, parameter: Tensor) -> torch.optim.Optimizer:
         return self.rules["muon_lr" if parameter in self._on_muon else "lr"]
+
+
+def _part(model: LengthwiseForCausalLM, part: str) -> set[Tensor]:
+    """A part that the optimiser names. It may be a mixer that only a recipe's parent had."""
+    if part in MIXERS and all(block.mixer_name != part for block in model.blocks()):
+        note(f"train.optimizer names {part}, and this model has no such layer.")
+        return set()
+    return select(model, [part])
 
 
 def select(model: LengthwiseForCausalLM, patterns: list[str]) -> set[Tensor]:

@@ -1,0 +1,66 @@
+# The CCQ paper's needle tests, on pure linear models that have learnt to recall, with controls.
+version: 2
+model:
+  hidden_size: 128
+  intermediate_size: 128
+  layers:
+    - &gla
+      mixer: gla
+      num_heads: 2
+      expand_k: 1
+      use_short_conv: true
+      gate_logit_normalizer: 256  # slow gates, so that the memory outlasts a row
+      induction_start: true
+    - {<<: *gla, induction_start: false}
+data:
+  vocab_size: 2048
+  mix:
+    echoes: {task: echoes, weight: 1, longest_string: 48, density: 0.85, recall_weight: 8, near_misses: 1}
+train:
+  steps: 1400
+  batch_size: 8
+  length: 256
+  optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
+  schedule: {warmup: 0.02, decay: 0.6}
+  phases:
+    - {name: short, steps: 300, length: 96}
+    - {name: long}
+  log_every: 10
+  checkpoint_every: 500
+eval:
+  lengths: []
+  tasks: [{task: niah, lengths: [128, 256, 512, 1024, 4096], limit: 10}]
+study:
+  seeds: [0, 1, 2]
+  arms:
+    gla: {}
+    gla-unit:  # unit queries and keys, as the authors' GLA has under CCQ, and no correction
+      <<: &unit-keys {model.layers.0.unit_keys: true, model.layers.1.unit_keys: true}
+      model.layers.0.ccq: {strength: 0}
+      model.layers.1.ccq: {strength: 0}
+      study.baseline: gla
+    gla-ccq:
+      <<: *unit-keys
+      model.layers.0.ccq: true
+      model.layers.1.ccq: true
+      eval.conditions: &on-and-off [{}, {ccq: false}]
+      study.baseline: gla-unit
+    gla-steps:
+      <<: *unit-keys
+      model.layers.0.ccq: &steps {strength: 1, centered: false, steps: 8}
+      model.layers.1.ccq: *steps
+      eval.conditions: *on-and-off
+      study.baseline: gla-unit
+
+    gdn:
+      model.layers:
+        - &gdn {mixer: gated_deltanet, num_heads: 2, expand_v: 1, induction_start: true}
+        - {<<: *gdn, induction_start: false}
+    gdn-ccq:
+      model.layers: [{<<: *gdn, ccq: true}, {<<: *gdn, ccq: true, induction_start: false}]
+      eval.conditions: *on-and-off
+      study.baseline: gdn
+    gdn-steps:
+      model.layers: [{<<: *gdn, ccq: *steps}, {<<: *gdn, ccq: *steps, induction_start: false}]
+      eval.conditions: *on-and-off
+      study.baseline: gdn
