@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the tests that send one would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if folder := config.option.kernels:
         builds._load = cache(partial(load_kernels, folder))
     if config.option.triton:
