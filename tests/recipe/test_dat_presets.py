@@ -43,7 +43,9 @@ def test_a_control_differs_only_in_the_delay(arm):
     changed = differences(control.resolved(), delayed.resolved())
     keys = [line.partition(":")[0] for line in changed]
     waits_too = ["train.phases.0.freeze"] if arm == "sandwich-delayed" else []
-    assert keys == ["arm", "train.phases.0.attention", *waits_too]
+    delay = ["train.phases.0.until", "train.phases.0.attention", *waits_too]
+    assert keys == ["arm", *delay, "train.phases.1.steps"]
+    assert sum(phase.steps for phase in delayed.train.phases) == control.train.steps
     assert delayed.study.baseline == control.label
 
 

@@ -17,7 +17,7 @@ data:
   mix:
     echoes: {task: echoes, weight: 1, longest_string: 48, density: 0.85, recall_weight: 8, near_misses: 1}
 train:
-  steps: 1400
+  steps: 1200
   batch_size: 8
   length: 256
   optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
@@ -29,7 +29,7 @@ train:
   checkpoint_every: 500
 eval:
   lengths: []
-  tasks: [{task: niah, lengths: [128, 256, 512, 1024, 4096], limit: 10}]
+  tasks: [{task: niah, lengths: [128, 256, 512, 1024, 4096], limit: 8}]
 study:
   seeds: [0, 1, 2]
   arms:

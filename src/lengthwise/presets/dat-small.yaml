@@ -1,6 +1,7 @@
 # The architectures of the DAT paper at a size for a CPU, with and without the delay.
 #
-# A delayed arm has attention off in the first phase. It takes its control's steps and rates.
+# A delayed arm has attention off in the first phase, and ends that phase once it can sum. A control
+# takes all the steps of both phases.
 version: 2
 model:
   hidden_size: 96
@@ -13,7 +14,7 @@ model:
     - &attention {mixer: attention, num_heads: 2, repeat: 2, zero_init: true, key_shift: true}
 data: {task: joint, keys: 128, queries: 4}
 train:
-  steps: 5000
+  steps: 7000
   batch_size: 32
   length: 25
   min_length: 1
@@ -35,7 +36,7 @@ train:
     muon_also: [lstm]
     lr_scale: {attention: 0.25}  # At the full rate, most controls never sum more than two values.
   phases:
-    - {name: first, steps: 2600, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - {name: first, steps: 4500, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
     - name: second
       lr: 0.002
       muon_lr: 0.008
@@ -50,12 +51,16 @@ eval:
   lengths: [25, 30, 35, 50, 75, 100]
   probes: true
 study:
-  seeds: [10, 11]
+  seeds: [20, 21]
   arms:
     hybrid-block: {}
     hybrid-block-delayed:
-      train.phases.0.attention: false
-      study.seeds: [10, 11, 12, 13, 14]
+      <<: &delayed
+        train.phases.0.attention: false
+        train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
+        train.phases.1.steps: 2500
+        study.seeds: [20, 21, 22]
+      study.seeds: [20, 21, 22, 23, 24]
       study.baseline: hybrid-block
 
     # The paper's LSTM has no norm. At these rates, one helps it to learn the joint task's sum.
@@ -64,7 +69,7 @@ study:
     transformer: &transformer {model.layers: [*attention]}
     attention-after-lstm: &attention-after-lstm {model.layers: [*plain-lstm, *attention]}
     attention-after-lstm-delayed:
-      <<: [*attention-after-lstm, &delayed {train.phases.0.attention: false, study.seeds: [10, 11, 12]}]
+      <<: [*attention-after-lstm, *delayed]
       study.baseline: attention-after-lstm
     lstm-after-attention: &lstm-after-attention {model.layers: [*attention, *plain-lstm]}
     lstm-after-attention-delayed:
@@ -83,7 +88,9 @@ study:
 
     modulo-hybrid-block: &modulo
       data.task: modulo_only
-      study.seeds: [10]
+      study.seeds: [20]
+      train.steps: 5000
+      train.phases.0.steps: 3000
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer: {<<: [*modulo, *transformer]}
     modulo-attention-after-lstm: {<<: [*modulo, *attention-after-lstm]}
@@ -93,11 +100,11 @@ study:
 
     recall-hybrid-block: &recall
       data.task: recall_only
-      study.seeds: [10]
+      study.seeds: [20]
       train.steps: 1500  # Attention learns recall far sooner than the sum.
       train.phases.0.steps: 780
       train.curriculum.metric: recall_accuracy
-    recall-lstm: {<<: [*recall, *lstm], train.steps: 5000, train.phases.0.steps: 2600}
+    recall-lstm: {<<: [*recall, *lstm], train.steps: 5000, train.phases.0.steps: 3000}
     recall-transformer: {<<: [*recall, *transformer]}
     recall-attention-after-lstm: {<<: [*recall, *attention-after-lstm]}
     recall-lstm-after-attention: {<<: [*recall, *lstm-after-attention]}

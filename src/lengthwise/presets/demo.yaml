@@ -2,10 +2,10 @@
 version: 2
 extends: dat-small
 train:
-  steps: 2400
+  steps: 3200
   length: 12
   phases:
-    - {name: first, steps: 1400, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - {name: first, steps: 2200, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
     - name: second
       lr: 0.002
       muon_lr: 0.008
@@ -20,7 +20,7 @@ study:
   seeds: [0]
   only: [needle, hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
   arms:
-    hybrid-block-delayed: {study.seeds: [0]}
+    hybrid-block-delayed: {study.seeds: [0], train.phases.1.steps: 1000}
     needle:  # lm-far in small, on the reference manual that comes with Python
       model:
         hidden_size: 96
