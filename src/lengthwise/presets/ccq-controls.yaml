@@ -36,7 +36,9 @@ study:
     gla-normalised: &normalised
       model.layers.0.ccq: {strength: 0}
       eval.conditions: [{}, {strength: 1, centered: false, steps: 16}]
-    gla-steps: &steps {model.layers.0.ccq: {strength: 1, centered: false, steps: 16}}
+    gla-steps: &steps
+      model.layers.0.ccq: {strength: 1, centered: false, steps: 16}
+      study.baseline: gla-normalised
     gla-ccq: {model.layers.0.ccq: true, eval.probes: true}
     gla-uncentred: {model.layers.0.ccq: {centered: false}}
     gla-fixed: {model.layers.0.ccq: {strength: 0.1}}
@@ -52,7 +54,7 @@ study:
       eval.conditions: [{}, {strength: 0.1}, {strength: 0.56}]
       eval.probes: true
     gdn-normalised: {<<: [*normalised, *gdn]}
-    gdn-steps: {<<: [*steps, *gdn]}
+    gdn-steps: {<<: [*steps, *gdn], study.baseline: gdn-normalised}
     gdn-ccq: {<<: *gdn, model.layers.0.ccq: true, eval.probes: true}
     gdn-uncentred: {<<: *gdn, model.layers.0.ccq: {centered: false}}
     gdn-fixed: {<<: *gdn, model.layers.0.ccq: {strength: 0.1}}
