@@ -4,7 +4,8 @@ import pytest
 
 from lengthwise import jobs
 from lengthwise.config.overrides import differences
-from lengthwise.recipe.loading import load
+from lengthwise.errors import UserError
+from lengthwise.recipe.loading import Overrides, load
 from lengthwise.recipe.lookup import arms
 from tests import zoo
 
@@ -69,6 +70,11 @@ def test_the_curriculum_over_keys_is_only_for_tasks_that_ask_for_one():
     assert keys.setting == "keys_in_use"
     assert load("dat-small:recall-lstm").train.task_curriculum == keys
     assert load("dat-small:modulo-lstm").train.task_curriculum is None
+
+
+def test_a_misspelt_task_does_not_drop_the_curriculum():
+    with pytest.raises(UserError, match="only_for: there is no task 'jiont'"):
+        load("dat-small", Overrides(changes={"train.task_curriculum.only_for": ["jiont"]}))
 
 
 def test_the_papers_schedule():

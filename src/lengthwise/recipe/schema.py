@@ -16,6 +16,7 @@ from pydantic import (
 from lengthwise.config.settings import Settings
 from lengthwise.config.yaml_text import format_yaml
 from lengthwise.data import DataSettings, TextData, read_section
+from lengthwise.data.table import SOURCES
 from lengthwise.errors import UserError, suggest
 from lengthwise.models.config import Architecture, LengthwiseConfig
 from lengthwise.models.layers import check_layers
@@ -82,6 +83,8 @@ class Recipe(Settings):
     def _for_its_task(cls, train: TrainSettings, info: ValidationInfo) -> TrainSettings:
         rising, data = train.task_curriculum, info.data.get("data")
         if rising and rising.only_for and data and data.task not in rising.only_for:
+            for task in rising.only_for:  # A misspelt name must not drop the curriculum.
+                SOURCES.find(task, "train.task_curriculum.only_for")
             return train.model_copy(update={"task_curriculum": None})
         return train
 
