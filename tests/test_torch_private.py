@@ -17,6 +17,7 @@ def test_without_them_the_slow_paths_give_the_same(monkeypatch):
     monkeypatch.setattr(torch_private, "torch", SimpleNamespace(compiler=torch.compiler))
     monkeypatch.setattr(torch_private, "torch_modules", None)
     assert (torch_private.is_traced(), torch_private.has_global_hooks()) == (True, True)
+    assert torch_private.has_hooks(SimpleNamespace())
     zoo.close(model.generate(prompt, **options).logits, wanted)
     values = [torch.ones(2), torch.ones(3)]
     torch_private.update_each("sub_", values, [torch.ones(2), torch.zeros(3)], alpha=3)
