@@ -66,6 +66,20 @@ MIXERS = {
         "ccq": {"centered": False, "strength": 0.9},
     },
     "gla-hedgehog-ccq": {"mixer": "gla", "num_heads": 2, "feature_map": "hedgehog", "ccq": STRONG},
+    "kda": {"mixer": "kda", "num_heads": 2},
+    "kda-bounded-ccq": {
+        "mixer": "kda",
+        "num_heads": 2,
+        "num_v_heads": 4,
+        "lower_bound": -0.2,
+        "ccq": STRONG,
+    },
+    "delta-product-ccq": {
+        "mixer": "delta_product",
+        "num_heads": 2,
+        "num_householder": 3,
+        "ccq": STRONG,
+    },
     "lstm": {"mixer": "lstm"},
     "mamba2": {"mixer": "mamba2", "num_heads": 4, "state_size": 6},
     "mamba2-ccq": {

@@ -21,7 +21,7 @@ std::pair<Index, Index> read(Recurrence& a, const Inputs& inputs, Index slabs) {
   require(slabs >= 1 && slabs <= ceil_div(a.V, kLine), "slabs", "is out of range");
   a.sequences = sequences(B, a.T, mask, offsets);
   const Index N = a.sequences.size();
-  a.per_channel = !beta && extent(g, "g", 3) != 1;
+  a.per_channel = extent(g, "g", 3) != 1;
   a.q = view(q, "q", {B, a.T, a.H, a.K});
   a.k = view(k, "k", {B, a.T, a.H, a.K});
   a.v = view(v, "v", {B, a.T, a.HV, a.V});

@@ -39,10 +39,11 @@ struct Chunk {
   Buffer solver{kChunk, kChunk};   // (I − the keys' scores)⁻¹, which turns v − γ k S into E
   Buffer carry{1, K};              // γ_last for each key channel
   Buffer decays;                   // per channel, exp(g); per head, stacked: scale D, and −D
+  float beta[kChunk];
 
   // Per head only.
   Buffer pairs{stacked, kChunk};  // the scores without β
-  float beta[kChunk], to_end[kChunk], read_factors[2 * kChunk];
+  float to_end[kChunk], read_factors[2 * kChunk];
 };
 
 // The gradients of a chunk's matrices, summed over the value columns.
@@ -80,9 +81,30 @@ inline void prefetch_inputs(const Recurrence& args, const Tokens& tokens, Index 
   tokens.prefetch(args.beta, head, 1);
 }
 
+// solver = (I − a)⁻¹ for a strictly lower triangle, by forward substitution in registers.
+inline void invert(Matrix solver, Matrix a) {
+#pragma GCC unroll 4
+  for (int c = 0; c < kChunk; c += kLanes) {
+    Vec rows[kChunk];
+#pragma GCC unroll 16
+    for (int i = c; i < kChunk; ++i) {
+      rows[i] = lanes_from(c) == i ? splat(1.f) : Vec{};
+#pragma GCC unroll 16
+      for (int j = c; j < i; ++j) rows[i] += a[i][j] * rows[j];
+      store(solver[i] + c, rows[i]);
+    }
+  }
+}
+
 // Builds the matrices of a chunk whose inputs have been read.
 inline void prepare(Chunk& chunk, const Recurrence& args, Index head, Matrix keys_t) {
+  if (chunk.delta) {
+    chunk.tokens.read_scalars(chunk.beta, args.beta, head);
+  } else {
+    std::fill_n(chunk.beta, kChunk, 1.f);
+  }
   (args.per_channel ? prepare_channel_decay : prepare_head_decay)(chunk, args, head, keys_t);
+  if (chunk.delta) invert(chunk.solver, chunk.scores.from_row(kChunk));
 }
 
 }  // namespace lengthwise

@@ -6,21 +6,6 @@
 namespace lengthwise {
 namespace {
 
-// solver = (I − a)⁻¹ for a strictly lower triangle, by forward substitution in registers.
-void invert(Matrix solver, Matrix a) {
-#pragma GCC unroll 4
-  for (int c = 0; c < kChunk; c += kLanes) {
-    Vec rows[kChunk];
-#pragma GCC unroll 16
-    for (int i = c; i < kChunk; ++i) {
-      rows[i] = lanes_from(c) == i ? splat(1.f) : Vec{};
-#pragma GCC unroll 16
-      for (int j = c; j < i; ++j) rows[i] += a[i][j] * rows[j];
-      store(solver[i] + c, rows[i]);
-    }
-  }
-}
-
 void prepare_decays(Chunk& chunk, const Recurrence& args, Index head) {
   float g[kChunk], decay[kChunk];
   chunk.tokens.read_scalars(g, args.g, head);
@@ -54,12 +39,6 @@ void prepare_decays(Chunk& chunk, const Recurrence& args, Index head) {
 void prepare_head_decay(Chunk& chunk, const Recurrence& args, Index head, Matrix keys_t) {
   const Index K = chunk.K;
   prepare_decays(chunk, args, head);
-  if (chunk.delta) {
-    chunk.tokens.read_scalars(chunk.beta, args.beta, head);
-  } else {
-    std::fill_n(chunk.beta, kChunk, 1.f);
-  }
-
   transpose(keys_t, chunk.keys(), kChunk, K);
   product(chunk.pairs, Matrix(chunk.inputs), keys_t, {chunk.stacked, kChunk, K});
   for (Index i = 0; i < chunk.stacked; ++i) {
@@ -73,7 +52,6 @@ void prepare_head_decay(Chunk& chunk, const Recurrence& args, Index head, Matrix
   for (int j = 0; j < kChunk; ++j) {
     scale(chunk.writes[j], chunk.to_end[j] * chunk.beta[j], chunk.keys()[j], K);
   }
-  if (chunk.delta) invert(chunk.solver, chunk.scores.from_row(kChunk));
 }
 
 void differentiate_head_decay(const Chunk& chunk, ChunkGradients& d) {

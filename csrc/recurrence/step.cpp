@@ -51,9 +51,11 @@ class Worker {
     }
 
     if (args_.beta) {
-      visit<false>(state(task), k);
+      float* decayed = keys_[3];
+      for (Index c = 0; c < K; c += kLanes) store(decayed + c, load(decay + c) * load(k + c));
+      visit<false>(state(task), decayed);
       const float beta = args_.beta(n, 0, head).get();
-      blend(u, beta, u, -beta * decay[0], out, padded(V));
+      blend(u, beta, u, -beta, out, padded(V));
     }
     visit<true>(state(task), q);
     scale(out, args_.scale, out, padded(V));
@@ -105,7 +107,7 @@ class Worker {
   const RecurrenceStep& args_;
   const Index shares_;
   const float* ahead_ = nullptr;  // what to fetch next
-  Buffer keys_{3, args_.K};       // q, k and exp(g)
+  Buffer keys_{4, args_.K};       // q, k, exp(g) and exp(g) k
   Buffer values_{2, args_.V};     // u and the output
 };
 

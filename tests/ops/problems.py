@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from lengthwise import ops
 from tests.ops import oracle
 
-RULES = ["gla_head", "gla_channel", "delta"]
+RULES = ["gla_head", "gla_channel", "delta", "delta_channel"]
 OPS = [*RULES, "ccq", "ccq_uncentered", "ccq_steps"]
 TOLERANCE = 1e-4
 
@@ -84,14 +84,14 @@ class Problem:
             if self.initial:
                 self.inputs["earlier_keys"] = keys(N, 5)
             return
-        channels = [K] if self.op == "gla_channel" else []
+        channels = [K] if self.op.endswith("_channel") else []
         self.inputs = {
             "q": torch.randn(B, T, H, K),
             "k": F.normalize(torch.randn(B, T, H, K), dim=-1),
             "v": torch.randn(B, T, HV, V),
             "g": -self.decay * torch.rand(B, T, HV, *channels),
         }
-        if self.op == "delta":
+        if self.op.startswith("delta"):
             self.inputs["beta"] = 2 * torch.rand(B, T, HV)
         if self.initial:
             self.inputs["state"] = torch.randn(N, HV, K, V)
@@ -105,7 +105,7 @@ class Problem:
         inputs = dict(inputs)
         common = {"output_final_state": True, "backend": backend, **self.options}
         if not self.is_ccq:
-            op = ops.gated_delta_rule if self.op == "delta" else ops.gla
+            op = ops.gated_delta_rule if self.op.startswith("delta") else ops.gla
             return op(initial_state=inputs.pop("state", None), **inputs, **common)
         moments = None
         if (keys := inputs.pop("earlier_keys", None)) is not None:

@@ -51,7 +51,7 @@ def test_a_wrong_tensor(op, name, step, spoil):
         ("delta", "q", torch.zeros(2, 4, 2, 0)),
         ("delta", "v", torch.zeros(2, 4, 3, 12)),
         ("delta", "v", torch.zeros(2, 4, 2, 12, dtype=torch.bfloat16)),
-        ("delta", "g", torch.zeros(2, 4, 2, 8)),
+        ("delta", "g", torch.zeros(2, 4, 2, 7)),
         ("delta", "initial_state", torch.zeros(2, 2, 12, 8)),
         ("delta", "initial_state", torch.zeros(2, 2, 8, 12, dtype=torch.bfloat16)),
         ("delta", "scale", "1"),

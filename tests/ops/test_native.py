@@ -36,7 +36,7 @@ def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
 def test_recurrences_pass_opcheck(op):
     problem = Problem(op, T=140, group=2, masked=True)
     x, mask = problem.inputs, problem.options["mask"]
-    g = x["g"] if op == "gla_channel" else x["g"][..., None]
+    g = x["g"] if op.endswith("_channel") else x["g"][..., None]
     tokens = [x["q"], x["k"], x["v"], g, x.get("beta")]
     first = [None if t is None else t[:, 0] for t in tokens]
     torch.library.opcheck(operators.recurrence_step, (*first, x["state"], mask[:, 0], 0.5))

@@ -17,8 +17,10 @@ MIXERS: Table[Mixer[Any]] = Table(
     "mixer",
     {
         "attention": nn.Attention,
+        "delta_product": nn.GatedDeltaProduct,
         "gated_deltanet": nn.GatedDeltaNet,
         "gla": nn.GatedLinearAttention,
+        "kda": nn.KimiDeltaAttention,
         "lstm": nn.LSTM,
         "mamba2": nn.Mamba2,
     },

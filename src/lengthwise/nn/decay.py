@@ -3,7 +3,14 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from lengthwise.ops.precision import widen
+
+
+def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
+    return -widen(A_log).exp() * F.softplus(widen(a) + dt_bias)
 
 
 @torch.no_grad()

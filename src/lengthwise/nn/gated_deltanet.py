@@ -3,24 +3,21 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn.basics import Linear, RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
-from lengthwise.nn.decay import reset_decay
-from lengthwise.nn.linear_mixer import LinearMixer, LinearState
-from lengthwise.nn.mixer import Call, check_rows, divide, may_step, require_positive
+from lengthwise.nn.decay import log_decay, reset_decay
+from lengthwise.nn.delta_mixer import DeltaMixer
+from lengthwise.nn.linear_mixer import LinearState
+from lengthwise.nn.mixer import Call, check_rows, may_step
 from lengthwise.nn.shortcuts import bypassable, delta_net_step
-from lengthwise.ops.layers import unit
-from lengthwise.ops.precision import widen
-from lengthwise.ops.rules import Delta
 
 SLOW_DECAY = 0.002  # a token
 
 
 @bypassable
-class GatedDeltaNet(LinearMixer):
+class GatedDeltaNet(DeltaMixer):
     """The gated delta rule on unit queries and keys, between a convolution and a gated norm.
 
     Args:
@@ -51,18 +48,12 @@ class GatedDeltaNet(LinearMixer):
         ccq: bool | CCQOptions | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
-        if head_dim is None:
-            head_dim = divide(hidden_size, "hidden_size", num_heads, "num_heads")
-        value_heads = num_heads if num_v_heads is None else num_v_heads
-        require_positive(head_dim=head_dim, num_heads=num_heads, num_v_heads=value_heads)
-        divide(value_heads, "num_v_heads", num_heads, "num_heads")
-        keys = num_heads * head_dim
-        values = value_heads * head_dim * expand_v
-        value_size = divide(values, "num_v_heads · head_dim · expand_v", value_heads, "num_v_heads")
-        values = value_heads * value_size
-        super().__init__(hidden_size, num_heads, head_dim, ccq)
-        self.num_v_heads, self.use_short_conv = value_heads, use_short_conv
-        self.allow_neg_eigval, self.induction_start = allow_neg_eigval, induction_start
+        super().__init__(
+            hidden_size, num_heads, head_dim, expand_v, num_v_heads, allow_neg_eigval, ccq
+        )
+        self.use_short_conv, self.induction_start = use_short_conv, induction_start
+        value_heads = self.num_v_heads
+        keys, values = num_heads * self.key_size, value_heads * self.value_size
 
         self.q_proj = Linear(hidden_size, keys)
         self.k_proj = Linear(hidden_size, keys)
@@ -74,7 +65,7 @@ class GatedDeltaNet(LinearMixer):
         if use_short_conv:
             self.add_convolutions(keys, values, conv_size, conv_bias)
         self.g_proj = Linear(hidden_size, values) if use_gate else None
-        self.o_norm = RMSNorm(value_size, norm_eps)
+        self.o_norm = RMSNorm(self.value_size, norm_eps)
         self.o_proj = Linear(values, hidden_size)
         self.reset_parameters()
         if induction_start:
@@ -91,23 +82,9 @@ class GatedDeltaNet(LinearMixer):
             check_rows(state.memory, call)
             if (y := delta_net_step(self, x, state, call.mask)) is not None:
                 return y, state
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        histories: tuple[Tensor, ...] = ()
-        if self.use_short_conv:
-            (q, k, v), histories = self.convolve_each(q, k, v, state, call)
-        else:
-            q, k, v = F.silu(q), F.silu(k), F.silu(v)
-        q, k = split_heads(q, self.num_heads), split_heads(k, self.num_heads)
-        v = split_heads(v, self.num_v_heads)
-
-        g = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
-        beta = widen(self.b_proj(x)).sigmoid() * (2 if self.allow_neg_eigval else 1)
-        if self.ccq is None:
-            q, moments = unit(q, self.backend), None
-        else:
-            q, moments = self.clean(q, k, state, call)
-        rule = Delta(q=q, k=unit(k, self.backend), v=v, g=g[..., None], beta=beta)
-        o, memory = self.recall(rule, state, call)
+        (q, k, v), histories = self.project(x, state, call)
+        g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)[..., None]
+        o, memory, moments = self.delta_rule(q, k, v, g, self.b_proj(x), state, call)
 
         gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
         y = self.o_proj(self.o_norm(o, gate).flatten(-2))

@@ -40,6 +40,7 @@ class LinearMixer(Mixer[LinearState], HasBackend):
 
     state_type = LinearState
     ccq: CCQ | None
+    writes_per_token = 1  # the pairs of a key and a value
 
     def __init__(
         self, hidden_size: int, num_heads: int, key_size: int, ccq: bool | CCQOptions | None
@@ -53,8 +54,8 @@ class LinearMixer(Mixer[LinearState], HasBackend):
 
     def add_convolutions(self, keys: int, values: int, width: int, bias: bool) -> None:
         self.q_conv1d = ShortConvolution(keys, width, bias)
-        self.k_conv1d = ShortConvolution(keys, width, bias)
-        self.v_conv1d = ShortConvolution(values, width, bias)
+        self.k_conv1d = ShortConvolution(keys * self.writes_per_token, width, bias)
+        self.v_conv1d = ShortConvolution(values * self.writes_per_token, width, bias)
 
     def start_as_induction_head(self, query: Linear, key: Linear) -> None:
         """Each key starts as the previous token's query, so a query finds what followed its token.

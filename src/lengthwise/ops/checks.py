@@ -61,6 +61,15 @@ def recurrence_inputs(
     return {**tokens, "HV": value_heads}
 
 
+def decay(g: Tensor, by_head: dict[str, int | None], q: Tensor) -> Tensor:
+    """Check a log decay by head or by channel, and return it with an axis of channels."""
+    if isinstance(g, Tensor) and g.ndim >= q.ndim:
+        tensor("g", g, {**by_head, "K": q.shape[-1]}, FLOATS, q.device)
+        return g
+    tensor("g", g, by_head, FLOATS, q.device)
+    return g[..., None]
+
+
 def mask(value: Tensor | None, tokens: dict[str, int | None], device: torch.device) -> None:
     if value is not None:
         tensor("mask", value, tokens, (torch.bool,), device)

@@ -24,8 +24,9 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule: ``S = exp(g) S``, ``S += β k (v − Sᵀ k)ᵀ``, ``o = scale · Sᵀ q``.
 
-    g and beta are ``[B, T, HV]``. q and k are taken as given: normalise k yourself, since the
-    recurrence is stable only while ``β ‖k‖² <= 2``. Everything else is as in `gla`.
+    beta is ``[B, T, HV]``. So is g, or it is ``[B, T, HV, K]`` for a decay of each key channel, as
+    in KDA. q and k are taken as given: normalise k yourself, since the recurrence is stable only
+    while ``β ‖k‖² <= 2``. Everything else is as in `gla`.
     """
     rule = _checked(q, k, v, g, beta, mask, "BT")
     return recurrence.run(
@@ -54,6 +55,6 @@ def _checked(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, mask: Tensor | None, token_axes: str
 ) -> Delta:
     by_head = checks.recurrence_inputs(q, k, v, mask, token_axes)
-    checks.tensor("g", g, by_head, checks.FLOATS, q.device)
+    g = checks.decay(g, by_head, q)
     checks.tensor("beta", beta, by_head, checks.FLOATS, q.device)
-    return Delta(q=q, k=k, v=v, g=g[..., None], beta=beta)
+    return Delta(q=q, k=k, v=v, g=g, beta=beta)

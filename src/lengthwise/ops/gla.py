@@ -66,8 +66,4 @@ def _checked(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, mask: Tensor | None, token_axes: str
 ) -> GLA:
     by_head = checks.recurrence_inputs(q, k, v, mask, token_axes)
-    if isinstance(g, Tensor) and g.ndim >= q.ndim:
-        checks.tensor("g", g, {**by_head, "K": q.shape[-1]}, checks.FLOATS, q.device)
-        return GLA(q=q, k=k, v=v, g=g)
-    checks.tensor("g", g, by_head, checks.FLOATS, q.device)
-    return GLA(q=q, k=k, v=v, g=g[..., None])
+    return GLA(q=q, k=k, v=v, g=checks.decay(g, by_head, q))

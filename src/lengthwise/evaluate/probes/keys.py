@@ -26,7 +26,7 @@ class Layer:
 
 @torch.inference_mode()
 def record(reader: Reader, tokens: list[int]) -> dict[int, Layer]:
-    """By the number of the block, from 1. Blocks that show no keys are left out."""
+    """By the number of the block, from 1. Blocks without one key for each token are left out."""
     row = torch.tensor([tokens], device=reader.model.device)
     layers = (_of_ours if reader.ours else _from_the_cache)(reader.model, row)
     if not (found := {n: layer for n, layer in enumerate(layers, 1) if layer.keys is not None}):
@@ -41,7 +41,7 @@ def _of_ours(model: Any, row: Tensor) -> list[Layer]:
             layers.append(layer := Layer())
             if isinstance(mixer, Attention):
                 stack.enter_context(mixer.register_forward_hook(partial(_attended, layer)))
-            elif isinstance(mixer, LinearMixer):
+            elif isinstance(mixer, LinearMixer) and mixer.writes_per_token == 1:
                 stack.enter_context(
                     mixer.written_keys.register_forward_hook(partial(_written, layer))
                 )

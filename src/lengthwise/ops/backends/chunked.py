@@ -26,16 +26,16 @@ def scan(rule: Rule, state: Tensor) -> tuple[Tensor, Tensor]:
     length = rule.q.shape[1]
     q, k, v, g = (_chunks(x) for x in (rule.q, rule.k, rule.v, rule.g))
     gamma = g.cumsum(-2).exp()
-    if g.shape[-1] == 1:
-        decay = _pairwise_decay(g)
-        scores = q @ k.mT * decay
-    else:
-        scores = _channel_scores(q, k, g)
+    decay = None if rule.decays_by_channel else _pairwise_decay(g)
 
+    def against_keys(x: Tensor) -> Tensor:
+        return _channel_scores(x, k, g) if decay is None else x @ k.mT * decay
+
+    scores = against_keys(q)
     recalls = None
     if isinstance(rule, Delta):
         beta = _chunks(rule.beta[..., None])
-        system = (beta * k) @ k.mT * decay
+        system = against_keys(beta * k)
         identity = torch.eye(system.shape[-1], dtype=q.dtype, device=q.device)
         inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
         v = inverse @ (beta * v)

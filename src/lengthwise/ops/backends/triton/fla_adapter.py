@@ -24,7 +24,9 @@ def recurrence(
     rule = rule.map(lambda x: keep(x, mask)).by_value_head()
     q, k, v = (x.to(interpreter.product_dtype(dtype)) for x in (rule.q, rule.k, rule.v))
     g = rule.g.float().clamp(min=STRONGEST_DECAY)
-    if isinstance(rule, Delta):
+    if isinstance(rule, Delta) and rule.decays_by_channel:
+        op, gates = ops.chunk_kda, {"g": g, "beta": rule.beta.float()}
+    elif isinstance(rule, Delta):
         op, gates = ops.chunk_gated_delta_rule, {"g": g[..., 0], "beta": rule.beta.float()}
     elif rule.decays_by_channel:
         op, gates = ops.chunk_gla, {"g": g}

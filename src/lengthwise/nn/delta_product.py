@@ -1,0 +1,106 @@
+"""Gated DeltaProduct (arXiv:2502.10297), with flash-linear-attention's parameter names."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.ccq import CCQOptions
+from lengthwise.nn.decay import log_decay, reset_decay
+from lengthwise.nn.delta_mixer import DeltaMixer
+from lengthwise.nn.linear_mixer import LinearState
+from lengthwise.nn.mixer import Call, may_step, require_positive
+
+
+class GatedDeltaProduct(DeltaMixer):
+    """Each token decays the memory once, takes several steps of the delta rule, and then reads.
+
+    A step is a generalised reflection, and a permutation of n things is at most n − 1 reflections.
+    The steps run as a longer sequence through the kernels of `GatedDeltaNet`.
+
+    Args:
+        num_householder: The steps of a token, each with its own key, value and β.
+        use_forget_gate: False never decays the memory.
+        use_output_gate: Whether the normalised output is gated.
+        head_dim, expand_v, num_v_heads, allow_neg_eigval: As in `GatedDeltaNet`.
+        ccq: True, or the options of `CCQ`. Its covariance is over the keys of all steps.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int = 4,
+        *,
+        num_householder: int = 2,
+        head_dim: int | None = None,
+        expand_v: float = 2.0,
+        num_v_heads: int | None = None,
+        use_forget_gate: bool = True,
+        use_output_gate: bool = True,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        allow_neg_eigval: bool = True,
+        ccq: bool | CCQOptions | None = None,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        require_positive(num_householder=num_householder)
+        super().__init__(
+            hidden_size, num_heads, head_dim, expand_v, num_v_heads, allow_neg_eigval, ccq
+        )
+        self.writes_per_token, self.use_short_conv = num_householder, use_short_conv
+        keys, values = num_heads * self.key_size, self.num_v_heads * self.value_size
+
+        self.q_proj = Linear(hidden_size, keys)
+        self.k_proj = Linear(hidden_size, keys * num_householder)
+        self.v_proj = Linear(hidden_size, values * num_householder)
+        self.b_proj = Linear(hidden_size, self.num_v_heads * num_householder)
+        self.a_proj = Linear(hidden_size, self.num_v_heads) if use_forget_gate else None
+        if use_forget_gate:
+            self.A_log = nn.Parameter(torch.empty(self.num_v_heads))
+            self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads))
+        if use_short_conv:
+            self.add_convolutions(keys, values, conv_size, conv_bias)
+        self.g_proj = Linear(hidden_size, values) if use_output_gate else None
+        self.o_norm = RMSNorm(self.value_size, norm_eps)
+        self.o_proj = Linear(values, hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.a_proj is not None:
+            reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)
+
+    def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
+        (q, k, v), histories = self.project(x, state, call)
+        n = self.writes_per_token
+        if self.a_proj is None:
+            g = x.new_zeros(*x.shape[:2], self.num_v_heads)
+        else:
+            g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)
+        # Each is [B, T · n, ...]. Only a token's first step decays, and only its last read is kept.
+        g = F.pad(g, (0, (n - 1) * self.num_v_heads))
+        k, v, g, beta = (split_heads(part, n).flatten(1, 2) for part in (k, v, g, self.b_proj(x)))
+        steps = q.repeat_interleave(n, 1), k, v, g[..., None], beta
+
+        if state is not None and may_step(x, state.memory, call):
+            for i in range(n):  # Each updates the state in place.
+                q, k, v, g, beta = (part[:, i : i + 1] for part in steps)
+                o, memory, moments = self.delta_rule(q, k, v, g, beta, state, call)
+        else:
+            o, memory, moments = self.delta_rule(*steps, state, _stretched(call, n))
+            o = o[:, n - 1 :: n]
+
+        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
+        y = self.o_proj(self.o_norm(o, gate).flatten(-2))
+        return y, LinearState(memory, histories, moments)
+
+
+def _stretched(call: Call, n: int) -> Call:
+    """The layout with each token n times over."""
+    return replace(
+        call,
+        mask=None if call.mask is None else call.mask.repeat_interleave(n, 1),
+        cu_seqlens=None if call.cu_seqlens is None else call.cu_seqlens * n,
+    )

@@ -1,0 +1,80 @@
+"""Kimi Delta Attention (arXiv:2510.26692), with flash-linear-attention's parameter names."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.ccq import CCQOptions
+from lengthwise.nn.decay import reset_decay
+from lengthwise.nn.delta_mixer import DeltaMixer
+from lengthwise.nn.linear_mixer import LinearState
+from lengthwise.nn.mixer import Call
+from lengthwise.ops.precision import widen
+
+
+class KimiDeltaAttention(DeltaMixer):
+    """Gated DeltaNet with a decay for each key channel. Both of its gates are of low rank.
+
+    Args:
+        head_dim, expand_v, num_v_heads, allow_neg_eigval, ccq: As in `GatedDeltaNet`.
+        lower_bound: A negative number makes the log decay ``lower_bound · sigmoid(exp(A_log) ·
+            (f + dt_bias))``. Without it, that is ``−exp(A_log) · softplus(f + dt_bias)``.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int = 4,
+        *,
+        head_dim: int | None = None,
+        expand_v: float = 1.0,
+        num_v_heads: int | None = None,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        allow_neg_eigval: bool = False,
+        lower_bound: float | None = None,
+        ccq: bool | CCQOptions | None = None,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        super().__init__(
+            hidden_size, num_heads, head_dim, expand_v, num_v_heads, allow_neg_eigval, ccq
+        )
+        if lower_bound is not None and not -torch.inf < lower_bound < 0:
+            raise ValueError(f"lower_bound must be negative, got {lower_bound}")
+        self.lower_bound, self.use_short_conv = lower_bound, use_short_conv
+        keys, values = num_heads * self.key_size, self.num_v_heads * self.value_size
+        decays, rank = self.num_v_heads * self.key_size, self.value_size
+
+        self.q_proj = Linear(hidden_size, keys)
+        self.k_proj = Linear(hidden_size, keys)
+        self.v_proj = Linear(hidden_size, values)
+        if use_short_conv:
+            self.add_convolutions(keys, values, conv_size, conv_bias)
+        self.f_proj = nn.Sequential(Linear(hidden_size, rank), Linear(rank, decays))
+        self.b_proj = Linear(hidden_size, self.num_v_heads)
+        self.A_log = nn.Parameter(torch.empty(self.num_v_heads))
+        self.dt_bias = nn.Parameter(torch.empty(decays))
+        self.g_proj = nn.Sequential(Linear(hidden_size, rank), Linear(rank, values, bias=True))
+        self.o_norm = RMSNorm(self.value_size, norm_eps)
+        self.o_proj = Linear(values, hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_decay(self.A_log, self.dt_bias, lowest_rate=1)
+        if self.lower_bound is not None:
+            nn.init.zeros_(self.A_log)
+
+    def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
+        (q, k, v), histories = self.project(x, state, call)
+        rate = widen(self.A_log).exp()[:, None]
+        step = split_heads(widen(self.f_proj(x)) + self.dt_bias, self.num_v_heads)
+        if self.lower_bound is None:
+            g = -rate * F.softplus(step)
+        else:
+            g = self.lower_bound * (rate * step).sigmoid()
+        o, memory, moments = self.delta_rule(q, k, v, g, self.b_proj(x), state, call)
+
+        y = self.o_norm(o).flatten(-2) * self.g_proj(x).sigmoid()
+        return self.o_proj(y), LinearState(memory, histories, moments)
