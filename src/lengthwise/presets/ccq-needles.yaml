@@ -2,7 +2,7 @@
 version: 2
 model:
   hidden_size: 128
-  intermediate_size: 128
+  intermediate_size: 256
   layers:
     - &gla
       mixer: gla
@@ -15,21 +15,21 @@ model:
 data:
   vocab_size: 2048
   mix:
-    echoes: {task: echoes, weight: 1, longest_string: 48, density: 0.85, recall_weight: 8, near_misses: 1}
+    echoes: {task: echoes, weight: 1}
 train:
-  steps: 1200
+  steps: 2400
   batch_size: 8
   length: 256
   optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
   schedule: {warmup: 0.02, decay: 0.6}
   phases:
-    - {name: short, steps: 300, length: 96}
+    - {name: short, steps: 400, length: 64}
     - {name: long}
   log_every: 10
   checkpoint_every: 500
 eval:
   lengths: []
-  tasks: [{task: niah, lengths: [128, 256, 512, 1024, 4096], limit: 8}]
+  tasks: [{task: niah, lengths: [128, 256, 512, 1024, 2048, 4096], limit: 8}]
 study:
   seeds: [0, 1, 2]
   arms:
