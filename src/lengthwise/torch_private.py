@@ -4,7 +4,8 @@ A release of torch may drop any of them. Each function then gives the answer tha
 which sends its caller down the slow path.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,12 @@ def parameter(module: nn.Module, name: str) -> Tensor | None:
         return module._parameters[name]
     except (AttributeError, KeyError):
         return getattr(module, name, None)
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """A view that follows the module when its parameters are replaced."""
+    found = getattr(module, "_parameters", None)
+    return dict(module.named_parameters(recurse=False)) if found is None else found
 
 
 def has_bf16_instructions() -> bool:

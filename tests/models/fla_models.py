@@ -11,6 +11,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 from fla import models
+from fla.layers import attn
 from safetensors.torch import save_file
 
 from lengthwise.ops.backends.triton.interpreter import prepare_fla
@@ -33,11 +34,42 @@ CONFIGS = {
         use_short_conv=False,
         **SIZES,
     ),
+    "kda": models.KDAConfig(head_dim=16, num_v_heads=4, allow_neg_eigval=True, **SIZES),
+    "kda-bounded": models.KDAConfig(
+        head_dim=16, lower_bound=-1.0, **SIZES | {"num_hidden_layers": 1}
+    ),
+    "product": models.GatedDeltaProductConfig(
+        head_dim=16,
+        num_householder=3,
+        use_forget_gate=True,
+        allow_neg_eigval=True,
+        **SIZES | {"num_hidden_layers": 1},
+    ),
+    "product-plain": models.GatedDeltaProductConfig(
+        head_dim=16, num_householder=2, use_output_gate=False, **SIZES | {"num_hidden_layers": 1}
+    ),
+    "hybrid": models.GLAConfig(
+        expand_k=1,
+        attn={"layers": [1], "num_heads": 2, "num_kv_heads": 1, "qkv_bias": True, "window_size": 9},
+        **SIZES,
+    ),
 }
+
+
+def flash_attention(q, k, v, causal, window_size):
+    """FLA's attention calls flash-attn, which needs a GPU. This is its documented result."""
+    age = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    visible = (age >= 0) & (age <= window_size[0])
+    o = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    return o.transpose(1, 2)
+
+
+attn.flash_attn_func = flash_attention
 
 torch.manual_seed(0)
 for name, config in CONFIGS.items():
-    kind = models.GLAForCausalLM if name.startswith("gla") else models.GatedDeltaNetForCausalLM
+    kind = getattr(models, type(config).__name__.replace("Config", "ForCausalLM"))
     model, folder = randomise(kind(config)).eval(), Path(sys.argv[1], name)
     model.save_pretrained(folder, max_shard_size="100KB" if name == "gla" else "1GB")
     tokens = torch.randint(50, (1, 70))  # Beyond 64 tokens FLA uses its chunked kernels.

@@ -28,7 +28,20 @@ def delta(saved, tmp_path):
     return shutil.copytree(saved / "delta", tmp_path / "delta")
 
 
-@pytest.mark.parametrize("name", ["gla", "gla-conv-unfused", "delta", "delta-grouped"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gla",
+        "gla-conv-unfused",
+        "delta",
+        "delta-grouped",
+        "kda",
+        "kda-bounded",
+        "product",
+        "product-plain",
+        "hybrid",
+    ],
+)
 def test_logits_are_those_of_flas_own_kernels(saved, name, tmp_path):
     model = LengthwiseForCausalLM.from_fla(saved / name)
     theirs = load_file(saved / f"{name}.safetensors")
@@ -74,6 +87,24 @@ def test_a_config_that_is_not_understood_is_refused(delta, change):
     file.write_text(json.dumps({**json.loads(file.read_text()), **change}))
     with pytest.raises(UserError, match=next(iter(change)).replace("model_type", "rwkv7")):
         LengthwiseForCausalLM.from_fla(delta)
+
+
+def test_the_keys_of_an_early_release_are_known(saved, delta):
+    early = {"expand_k": 1, "norm_first": False, "qk_activation": "silu", "qk_norm": "l2"}
+    config = json.loads((file := delta / "config.json").read_text())
+    config |= {**early, "use_beta": True, "use_output_norm": True}
+    file.write_text(json.dumps(config))
+    assert zoo.same_weights(*map(LengthwiseForCausalLM.from_fla, (delta, saved / "delta")))
+    file.write_text(json.dumps({**config, "norm_first": True}))
+    with pytest.raises(UserError, match="norm_first=True"):
+        LengthwiseForCausalLM.from_fla(delta)
+
+
+def test_generation_stops_at_either_end_token(delta):
+    prompt, options = zoo.tokens(1, 4), {"max_new_tokens": 5, "do_sample": False}
+    first = int(LengthwiseForCausalLM.from_fla(delta).generate(prompt, **options)[0, 4])
+    (delta / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
+    assert LengthwiseForCausalLM.from_fla(delta).generate(prompt, **options).shape == (1, 5)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gla-conv-unfused", "ccq_gla"), ("delta", "ccq_gdn")])

@@ -6,46 +6,18 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import lengthwise
 from lengthwise import UserError, ops
-from lengthwise.bench.peers import qwen
 from lengthwise.models.inputs import CACHE_NAME
 from tests import zoo
+from tests.models import foreign
 from tests.ops.problems import assert_near
 
-SIZES = {
-    "vocab_size": zoo.VOCABULARY,
-    "hidden_size": 32,
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-}
-EXPERTS = {
-    "num_experts": 3,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 8,
-    "shared_expert_intermediate_size": 16,
-}
-FAMILIES = {
-    "qwen3_5": ("qwen3_5_text", {"intermediate_size": 40}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", EXPERTS),
-    "qwen3_next": ("qwen3_next", {"intermediate_size": 40, **EXPERTS}),
-}
 
-
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=foreign.SPED_UP)
 def stock(request):
-    qwen(request.param)
-    kind, options = FAMILIES[request.param]
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
-    return zoo.randomise(transformers.AutoModelForCausalLM.from_config(config)).eval()
+    return foreign.stock(request.param)
 
 
 @pytest.fixture
@@ -56,7 +28,7 @@ def fast(stock):
 @pytest.fixture
 def calls(monkeypatch):
     found = []
-    for name in ("gated_delta_rule", "gated_delta_rule_step"):
+    for name in ("gated_delta_rule", "gated_delta_rule_step", "gla", "gla_step"):
         op = getattr(ops, name)
         monkeypatch.setattr(
             ops, name, lambda *a, op=op, **k: found.append(op.__name__) or op(*a, **k)
@@ -64,10 +36,17 @@ def calls(monkeypatch):
     return found
 
 
+def linear_layers(model):
+    return sum(name.endswith("A_log") for name in model.state_dict())
+
+
 def test_logits_and_gradients_are_the_same(stock, fast):
     x = zoo.tokens(2, 70)
     mask = torch.arange(70) >= torch.tensor([[0], [5]])
-    outputs = [model.train()(x, mask, labels=x.masked_fill(~mask, -100)) for model in (fast, stock)]
+    outputs = [
+        model.train()(x, attention_mask=mask, labels=x.masked_fill(~mask, -100))
+        for model in (fast, stock)
+    ]
     assert_near(*(output.logits[mask] for output in outputs))
     for output in outputs:
         output.loss.backward()
@@ -87,12 +66,17 @@ def test_generation_is_the_same(stock, fast, beams):
 
 @torch.no_grad()
 def test_a_cache_continues_with_several_tokens(stock, fast):
-    x, cache, parts = zoo.tokens(1, 30), None, []
-    for part in x.split([2, 1, 20, 1, 6], 1):
-        output = fast(part, use_cache=True, **{CACHE_NAME: cache})
-        cache = output[CACHE_NAME]
-        parts.append(output.logits)
-    assert_near(torch.cat(parts, 1), stock(x).logits)
+    x = zoo.tokens(1, 30)
+
+    def in_parts(model):
+        cache, parts = None, []
+        for part in x.split([2, 1, 20, 1, 6], 1):
+            output = model(part, use_cache=True, **{CACHE_NAME: cache})
+            cache = output[CACHE_NAME]
+            parts.append(output.logits)
+        return torch.cat(parts, 1)
+
+    assert_near(in_parts(fast), in_parts(stock))
 
 
 def test_only_that_model_changes(stock, calls):
@@ -102,7 +86,8 @@ def test_only_that_model_changes(stock, calls):
     stock.generate(x, max_new_tokens=2)
     assert (calls, vars(module)) == ([], before)
     fast.generate(x, max_new_tokens=2)
-    assert calls == ["gated_delta_rule"] * 2 + ["gated_delta_rule_step"] * 2
+    assert calls == [calls[0]] * linear_layers(stock) + [f"{calls[0]}_step"] * linear_layers(stock)
+    assert [type(module) for module in fast.modules()] == [type(m) for m in stock.modules()]
 
 
 def test_copies_stay_fast_and_saved_models_are_stock(stock, fast, calls, tmp_path):
@@ -112,7 +97,7 @@ def test_copies_stay_fast_and_saved_models_are_stock(stock, fast, calls, tmp_pat
         assert_near(other(x).logits, stock(x).logits)
     fast.save_pretrained(tmp_path)
     assert zoo.same_weights(type(stock).from_pretrained(tmp_path), stock)
-    assert len(calls) == 4
+    assert len(calls) == 2 * linear_layers(stock)
 
 
 @torch.no_grad()
@@ -134,3 +119,10 @@ def test_anything_else_is_refused(model):
     with pytest.raises(UserError, match="speed_up"):
         lengthwise.speed_up(model)
     assert type(model) in (torch.nn.Linear, str)
+
+
+def test_packed_rows_are_left_to_transformers():
+    """It refuses them on a CPU. Reading them as one document would be wrong."""
+    fast, offsets = lengthwise.speed_up(foreign.stock("qwen3_5")), torch.tensor([0, 2, 5])
+    with pytest.raises(ValueError, match="packed"):
+        fast(zoo.tokens(1, 5), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from lengthwise.nn import GatedDeltaNet, shortcuts
 from lengthwise.nn.basics import Linear, SwiGLU
+from lengthwise.ops import layers
 from lengthwise.ops.backends.dispatch import HasBackend
 from tests.zoo import STRONG, WIDTH, close, randomise
 
@@ -49,8 +50,10 @@ def test_a_delta_net_decodes_in_one_call(native, options, masked, monkeypatch):
     layer, x = delta_net(**options), torch.randn(5, 24, WIDTH)
     mask = torch.rand(5, 24) < 0.7 if masked else None
     expected = decode(in_torch(layer), x, mask)
-    lengths, forward = set(), Linear.forward
-    monkeypatch.setattr(Linear, "forward", lambda m, x: lengths.add(x.shape[1]) or forward(m, x))
+    lengths, linear = set(), layers.linear
+    monkeypatch.setattr(
+        layers, "linear", lambda x, *rest: lengths.add(x.shape[1]) or linear(x, *rest)
+    )
     close(decode(layer, x, mask), expected)
     assert lengths == {3}
 

@@ -266,7 +266,7 @@ def _token_losses(
     real = positions < ends
     inputs = shards.tokens[positions * real].astype(np.int64)
     targets = np.where(real, shards.tokens[positions * real + 1].astype(np.int64), IGNORE)
-    if not reader.ours and reader.opening:
+    if not reader.native and reader.opening:
         inputs[:, 0] = reader.opening[0]  # Such a model was never trained on a row without it.
     nats, _ = reader.score(
         torch.from_numpy(inputs),

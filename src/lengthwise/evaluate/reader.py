@@ -28,6 +28,7 @@ class Reader:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.ours = isinstance(model, LengthwiseForCausalLM)
+        self.native = self.ours and model.config.imported_from is None
         self.opening: list[int] = []  # the tokens that a prompt begins with
 
     @cached_property
@@ -161,7 +162,7 @@ class TextReader(Reader):
         super().__init__(model)
         self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
         # Ours were trained with a start token. Another model has one if its tokenizer adds it.
-        starts = self.ours or tokenizer.encode("a")[0] == self.encoder.start
+        starts = self.native or tokenizer.encode("a")[0] == self.encoder.start
         self.opening = [self.encoder.start] if starts else []
 
     def encode(self, text: str) -> list[int]:

@@ -12,12 +12,15 @@ from lengthwise.errors import UserError
 from lengthwise.evaluate.options import Options
 from lengthwise.hardware import Precision
 from lengthwise.models import LengthwiseForCausalLM
-from lengthwise.models.saved import load_causal_lm
+from lengthwise.models.interop.families import FAMILIES
+from lengthwise.models.saved import as_ours, load_causal_lm
 from lengthwise.ops.backends import dispatch
 from lengthwise.ops.backends.native import builds
 
 # Keys of a config that say where a model came from, or how it is called.
-DESCRIPTIVE = re.compile(r"_.*|.*_version|architectures|(torch_)?dtype|use_cache|training_length")
+DESCRIPTIVE = re.compile(
+    r"_.*|.*_version|architectures|(torch_)?dtype|use_cache|training_length|auto_map|imported_from"
+)
 
 
 def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -26,9 +29,18 @@ def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def open_model(source: str, options: Options) -> tuple[Any, torch.dtype]:
-    """A saved model on its device and backend, and the dtype to run it in."""
+    return prepare(load_causal_lm(source), options)
+
+
+def prepare(model: Any, options: Options) -> tuple[Any, torch.dtype]:
+    """A model on its device and backend, and the dtype to run it in.
+
+    One of transformers is imported if the options need that.
+    """
     device = hardware.pick_device(options.device)
-    model = load_causal_lm(source).to(device, torch.float32)
+    if (options.condition or options.backend) and model.config.model_type in FAMILIES:
+        model = as_ours(model)
+    model = model.to(device, torch.float32)
     if isinstance(model, LengthwiseForCausalLM):
         model.set_backend(options.backend)
     elif options.backend is not None:

@@ -12,7 +12,7 @@ from lengthwise.evaluate.options import split_changes
 from lengthwise.extensions import import_files
 from lengthwise.files import PathLike, absolute, path_list
 from lengthwise.jobs.flags import speaks_in_flags
-from lengthwise.models.saved import locate
+from lengthwise.models.saved import load_causal_lm, locate
 from lengthwise.recipe.eval_section import EvalSettings
 from lengthwise.recipe.loading import load_stored
 from lengthwise.runs.folder import RunFolder
@@ -37,7 +37,7 @@ def evaluate(
 
     Args:
         model: A run folder, a model folder or a Hub name, of ours or any transformers causal LM.
-            A study's folder stands for each of its finished runs.
+            A peft adapter's folder is merged into its base. A study's folder stands for each of its finished runs.
         tasks: Those of docs/evaluation.md. Defaults to the kind that the model was trained on.
         data: Text to score or to hide needles in: paths, ``NAME=PATH``, or a mapping of names to
             paths. The name of a LongBench task stands for its documents.
@@ -77,7 +77,9 @@ def _score(
     recipe = run and load_stored(run)
     options, task_settings = split_changes(changes, recipe.data if recipe else None)
 
-    net, dtype = subject.open_model(source, options)
+    net = load_causal_lm(source)
+    weights = subject.digest(net)  # before any import, which leaves it the same model
+    net, dtype = subject.prepare(net, options)
     request = corpora.request(
         net, source, recipe.data if recipe else None, data, benchmarks, options
     )
@@ -94,5 +96,5 @@ def _score(
     folder = run if run and out is None else RunFolder.chosen(out, f"eval-{arm}")
     learnt = run.read_info().get("learnt") if run and step is None else None
     condition = options.condition if step is None else {**options.condition, CHECKPOINT: step}
-    labels = scoring.Labels(arm, seed, condition, subject.digest(net), dtype, learnt)
+    labels = scoring.Labels(arm, seed, condition, weights, dtype, learnt)
     return scoring.score_saved(folder, request, planned, labels.among(folder, source))

@@ -67,7 +67,9 @@ class LengthwiseModel(LengthwisePreTrainedModel):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
+        **packing: Any,
     ) -> Any:
+        cu_seqlens = inputs.given_offsets(cu_seqlens, packing)
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds")
         x = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds

@@ -1,19 +1,23 @@
 """What the model shares with its backbone: initialisation, and the switches."""
 
 from copy import deepcopy
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from lengthwise.errors import UserError
+from lengthwise.files import PathLike
+from lengthwise.models import sharing
 from lengthwise.models.blocks import Block, is_loaded
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.layers import blocks
 from lengthwise.models.mixers import keywords
 from lengthwise.nn import CCQ
 from lengthwise.nn.ccq import CCQOptions
+from lengthwise.nn.decay import DECAY_PARAMETERS, exempt_from_weight_decay
 from lengthwise.nn.linear_mixer import LinearMixer
 from lengthwise.ops.backends.dispatch import BackendName, HasBackend, check_name
 
@@ -25,6 +29,24 @@ class LengthwisePreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["Block", "Parallel"]
     _supports_sdpa = True
+    _keep_in_fp32_modules_strict = list(DECAY_PARAMETERS)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Does nothing. transformers would otherwise copy this code into each saved folder."""
+
+    def save_pretrained(self, save_directory: PathLike, *args: Any, **named: Any) -> None:
+        """As in transformers, with a model card and a stub for ``trust_remote_code=True``."""
+        self.config.auto_map = dict(sharing.AUTO_MAP)
+        if named.get("is_main_process", args[0] if args else True):
+            (folder := Path(save_directory)).mkdir(parents=True, exist_ok=True)
+            sharing.write_extras(folder, self.config, self.num_parameters())
+        super().save_pretrained(save_directory, *args, **named)
+
+    def tie_weights(self, *args: Any, **named: Any) -> None:
+        """transformers calls this last, after it has put new parameters in place."""
+        super().tie_weights(*args, **named)
+        exempt_from_weight_decay(self)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

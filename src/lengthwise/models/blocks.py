@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.layers import Entry, build_mixer, is_ours, unrolled
-from lengthwise.nn.basics import Linear, RMSNorm, SwiGLU, projections_start_at
+from lengthwise.nn.basics import RMSNorm, SwiGLU
 from lengthwise.nn.mixer import Mixer
+from lengthwise.nn.projections import has_start, projections_start_at, start_of
 from lengthwise.nn.shortcuts import bypassable, is_plain
 
 
@@ -22,6 +23,7 @@ class Block(nn.Module):
         size, eps = config.hidden_size, config.norm_eps
         self.mixer_name: str = entry["mixer"]
         self.residual = entry.get("residual", True)
+        self.norms_outputs = entry.get("norm") == "after"
         self.attn_norm = RMSNorm(size, eps) if entry.get("norm", True) else nn.Identity()
         self.attn = _started_mixer(entry, config)
         self.absent = self.attn.is_attention and not config.attention_enabled
@@ -31,7 +33,7 @@ class Block(nn.Module):
             with projections_start_at(config.init_std):
                 self.mlp = SwiGLU(size, config.intermediate_size)
             if entry.get("zero_init"):
-                self.mlp.down_proj.init_std = 0
+                start_of(self.mlp.down_proj).std = 0
         # On the meta device, what a user's constructor set has no values yet.
         on_meta = torch.get_default_device().type == "meta"
         self._unstarted = (entry, config) if on_meta and not is_ours(entry) else None
@@ -63,13 +65,21 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Any]:
         if self.absent:
             return x, None
-        y, state = self.attn(self.attn_norm(x), state, mask, cu_seqlens, inplace=True)
+        y, state = self.attn(self._mixer_input(x), state, mask, cu_seqlens, inplace=True)
+        if self.norms_outputs:
+            y = self.attn_norm(y)
         x = x + y if self.residual else y.to(x.dtype)
-        return x if self.mlp is None else x + self.mlp(self.mlp_norm(x)), state
+        if self.mlp is None:
+            return x, state
+        y = self.mlp_norm(self.mlp(x)) if self.norms_outputs else self.mlp(self.mlp_norm(x))
+        return x + y, state
+
+    def _mixer_input(self, x: Tensor) -> Tensor:
+        return x if self.norms_outputs else self.attn_norm(x)
 
     def absorb(self, x: Tensor, state: Any, mask: Tensor | None) -> Any:
         """The state after x, whose outputs nobody needs."""
-        return None if self.absent else self.attn.absorb(self.attn_norm(x), state, mask)
+        return None if self.absent else self.attn.absorb(self._mixer_input(x), state, mask)
 
 
 def is_loaded(x: Tensor) -> bool:
@@ -86,8 +96,8 @@ def _started_mixer(entry: Entry, config: LengthwiseConfig) -> Mixer[Any]:
     for module in mixer.modules():
         if not is_ours(entry):
             vars(module)["keeps_its_start"] = True
-        elif isinstance(module, Linear) and module.weight in zeroed:
-            module.init_std = 0
+        elif has_start(module) and module.weight in zeroed:
+            start_of(module).std = 0
     return mixer
 
 

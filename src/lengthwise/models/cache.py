@@ -6,11 +6,12 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from lengthwise.nn.states import first_tensor, map_tensors, tensors_of
 
 
-class LengthwiseCache:
+class LengthwiseCache(Cache):
     """The state of every layer. A call to the model advances it in place: `copy` it to keep it."""
 
     # What transformers asks of a cache.
@@ -18,11 +19,18 @@ class LengthwiseCache:
     is_croppable = False
 
     def __init__(self) -> None:
+        super().__init__(layers=[])  # Tools such as peft look for the class. The states are ours.
         self.states: list[Any] = []
         self.copying: Any = None  # the copy head's state
         self.length = 0
         self.attention = True  # whether the model had its attention on
         self._spoilt = False
+
+    def __repr__(self) -> str:
+        return f"LengthwiseCache({self.batch_size} rows, {self.length} positions)"
+
+    def __bool__(self) -> bool:
+        return True
 
     @contextmanager
     def advancing(self) -> Iterator[None]:

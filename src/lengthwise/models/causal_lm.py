@@ -1,11 +1,13 @@
 """The one model class."""
 
 import os
-from typing import Any, Self
+from copy import deepcopy
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lengthwise.files import PathLike
@@ -15,10 +17,11 @@ from lengthwise.models.base import LengthwisePreTrainedModel
 from lengthwise.models.cache import LengthwiseCache
 from lengthwise.models.config import LengthwiseConfig
 from lengthwise.models.generation import RecurrentGenerationMixin
-from lengthwise.models.interop import fla
+from lengthwise.models.interop import fla, foreign
 from lengthwise.models.loss import next_token_targets, summed_loss
-from lengthwise.nn.basics import Linear
 from lengthwise.nn.copying import CopyHead
+from lengthwise.nn.decay import DECAY_PARAMETERS
+from lengthwise.nn.projections import project, projection, start_of
 from lengthwise.nn.shortcuts import is_plain
 from lengthwise.ops.precision import widen
 from lengthwise.tokens import IGNORE
@@ -37,24 +40,66 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
     def __init__(self, config: LengthwiseConfig) -> None:
         super().__init__(config)
         self.model = LengthwiseModel(config)
-        self.lm_head = Linear(config.hidden_size, config.vocab_size)
-        self.lm_head.init_std = config.init_std
+        self.lm_head = projection(config.hidden_size, config.vocab_size)
+        start_of(self.lm_head).std = config.init_std
         self.post_init()  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_fla(cls, source: PathLike, *, dtype: torch.dtype = torch.float32) -> Self:
-        """Load a GLA or Gated DeltaNet of flash-linear-attention, from a folder or the Hub.
+        """Load a model of flash-linear-attention, from a folder or the Hub.
 
-        The CCQ authors' `ccq_gla` and `ccq_gdn` load too. A config key or a tensor that is not
-        understood is an error.
+        It may be a GLA, Gated DeltaNet, KDA or DeltaProduct, with or without layers of attention,
+        or the CCQ authors' `ccq_gla` or `ccq_gdn`. A config key or a tensor that is not understood
+        is an error.
         """
         folder = fla.download(os.fspath(source))
         config = fla.read_config(folder)
-        weights = fla.read_weights(folder, config)
+        model = cls._assembled(config, fla.read_weights(folder, config), dtype, str(folder))
+        if (folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        return model
+
+    @classmethod
+    def from_transformers(
+        cls,
+        source: PathLike | PreTrainedModel,
+        *,
+        dtype: torch.dtype | Literal["auto"] = torch.float32,
+    ) -> Self:
+        """Import a Llama, Mistral, Qwen2, Qwen3, dense Qwen3.5, OLMo Hybrid or Mamba2.
+
+        A tensor that is not understood, or an option that would change the result, is an error.
+
+        Args:
+            source: A folder, a Hub name, or a causal LM of transformers, which is copied.
+            dtype: "auto" keeps the checkpoint's.
+        """
+        if isinstance(source, PreTrainedModel):
+            return cls.taking_over(deepcopy(source), dtype)
+        return cls.taking_over(foreign.load(os.fspath(source), dtype), dtype)
+
+    @classmethod
+    def taking_over(
+        cls, theirs: PreTrainedModel, dtype: torch.dtype | Literal["auto"] = "auto"
+    ) -> Self:
+        """`from_transformers` without a copy. It leaves the other model empty."""
+        chosen = theirs.dtype if dtype == "auto" else dtype
+        config, weights, generation = foreign.take_apart(theirs)
+        model = cls._assembled(config, weights, chosen, theirs.name_or_path or "this model")
+        model.generation_config = generation
+        return model
+
+    @classmethod
+    def _assembled(
+        cls, config: LengthwiseConfig, weights: dict[str, Tensor], dtype: torch.dtype, source: str
+    ) -> Self:
         with torch.device("meta"):
             model = cls(config)
-        fla.check_weights(folder, weights, model.state_dict())
-        model.load_state_dict({name: x.to(dtype) for name, x in weights.items()}, assign=True)
+        fla.check_weights(source, weights, model.state_dict())
+        for name, x in weights.items():  # One at a time, so that each old one is freed.
+            exact = name.endswith(DECAY_PARAMETERS) and dtype.itemsize < 4
+            weights[name] = x.to(torch.float32 if exact else dtype)
+        model.load_state_dict(weights, assign=True)
         model.tie_weights()
         model.eval()  # type: ignore[no-untyped-call]
         return model
@@ -90,6 +135,7 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
+        **packing: Any,
     ) -> Any:
         """Run the model. Arguments that are not listed here mean what they do in transformers.
 
@@ -104,9 +150,12 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
             cache: Continued from and advanced in place. `past_key_values` is its older name.
             output_logits: False computes the loss in blocks and returns no logits. That is the
                 default only in training mode, with labels and a vocabulary of 16,384 or more.
+            packing: What transformers' collators add for packed rows, such as `cu_seq_lens_q` and
+                `seq_idx`. They stand for `cu_seqlens`.
         """
         if output_attentions:
             raise ValueError("output_attentions is not supported: no layer builds attention maps")
+        cu_seqlens = inputs.given_offsets(cu_seqlens, packing)
         cache = inputs.given_cache(cache, past_key_values)
         past = 0 if cache is None else cache.length
         supervised = labels is not None or targets is not None
@@ -142,7 +191,7 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
             kept = (
                 slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             )
-            logits = self.lm_head(hidden[:, kept])
+            logits = project(self.lm_head, hidden[:, kept], self.model.norm.backend)
             if base.lookups is not None:
                 logits = self._copy_head.mixed(base.lookups, logits, kept)
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from lengthwise.config.settings import Settings, Size, validate
 from lengthwise.errors import UserError, check_version, suggest
 from lengthwise.models.layers import blocks, check_layers
-from lengthwise.nn.basics import INIT_STD
+from lengthwise.nn.projections import INIT_STD
 
 FORMAT_VERSION = 2
 
@@ -62,6 +62,7 @@ class _Fields(Architecture):
     attention_enabled: bool
     copy_enabled: bool
     training_length: PositiveInt | None
+    imported_from: str | None
 
 
 class LengthwiseConfig(PreTrainedConfig):
@@ -78,6 +79,8 @@ class LengthwiseConfig(PreTrainedConfig):
         attention_enabled: False skips every attention block, as in delayed attention training.
         copy_enabled: False leaves the copy head out.
         training_length: The longest sequence in training. It limits nothing; reports mark it.
+        imported_from: The model type of transformers that the weights began as. Prompts then get
+            a start token only if the tokenizer adds one, as that model's did.
     """
 
     model_type = "lengthwise"
@@ -99,6 +102,7 @@ class LengthwiseConfig(PreTrainedConfig):
         attention_enabled: bool = True,
         copy_enabled: bool = True,
         training_length: int | None = None,
+        imported_from: str | None = None,
         use_cache: bool = True,
         bos_token_id: int | None = None,
         eos_token_id: int | list[int] | None = None,
@@ -123,6 +127,7 @@ class LengthwiseConfig(PreTrainedConfig):
             "attention_enabled": attention_enabled,
             "copy_enabled": copy_enabled,
             "training_length": training_length,
+            "imported_from": imported_from,
         }
         fields = validate(_Fields, given)
         self.format_version = FORMAT_VERSION
@@ -135,10 +140,14 @@ class LengthwiseConfig(PreTrainedConfig):
         self.init_std, self.embedding_std = fields.init_std, fields.embedding_std
         self.ccq_enabled, self.training_length = fields.ccq_enabled, fields.training_length
         self.attention_enabled, self.use_cache = fields.attention_enabled, use_cache
-        self.copy_enabled = fields.copy_enabled
+        self.copy_enabled, self.imported_from = fields.copy_enabled, fields.imported_from
         self.bos_token_id, self.eos_token_id = bos_token_id, eos_token_id
         self.pad_token_id = pad_token_id
         super().__init__(**kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Does nothing. transformers would otherwise copy this code into each saved folder."""
 
     @property
     def num_hidden_layers(self) -> int:

@@ -1,8 +1,10 @@
 """transformers' ways of describing a batch, turned into the mixers' mask and offsets."""
 
 import dataclasses
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -12,6 +14,8 @@ from lengthwise.models.cache import LengthwiseCache
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
 CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 
+PACKING_KEYWORDS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+
 
 def given_cache(cache: object, past_key_values: object) -> LengthwiseCache | None:
     if cache is not None and past_key_values is not None:
@@ -20,6 +24,25 @@ def given_cache(cache: object, past_key_values: object) -> LengthwiseCache | Non
     if given is not None and not isinstance(given, LengthwiseCache):
         raise TypeError(f"cache must be a LengthwiseCache, got {type(given).__name__}")
     return given
+
+
+def given_offsets(cu_seqlens: Tensor | None, packing: dict[str, Any]) -> Tensor | None:
+    """The documents' offsets, on the host, so that no layer has to wait for the device."""
+    for name in sorted(packing.keys() - PACKING_KEYWORDS):
+        raise TypeError(f"forward() got an unexpected keyword argument {name!r}")
+    found = [] if cu_seqlens is None else [cu_seqlens]
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+        if packing.get(name) is not None:  # TRL pads them with empty documents.
+            found.append(packing[name].cpu().unique_consecutive())
+    if (numbers := packing.get("seq_idx")) is not None:
+        if len(numbers) != 1:
+            raise ValueError("seq_idx needs the documents packed in a single row")
+        _, lengths = numbers[0].cpu().unique_consecutive(return_counts=True)
+        found.append(F.pad(lengths.cumsum(0), (1, 0)))
+    if any(x.tolist() != found[0].tolist() for x in found[1:]):
+        raise ValueError("cu_seqlens, cu_seq_lens_q, cu_seq_lens_k and seq_idx disagree")
+    offsets = found[0] if found else None
+    return offsets.cpu() if isinstance(offsets, Tensor) else offsets
 
 
 def token_mask(attention_mask: Tensor | None, x: Tensor, past: int) -> Tensor | None:
@@ -51,5 +74,5 @@ def packed_offsets(position_ids: Tensor | None, x: Tensor, mask: Tensor | None) 
         return None
     if batch != 1:
         raise ValueError("position_ids restart inside a row: pack the documents in a single row")
-    starts = restarts[0].nonzero()[:, 0]
+    starts = restarts[0].cpu().nonzero()[:, 0]
     return torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), length)])

@@ -1,6 +1,7 @@
 """The entries of a config's layer list."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from pydantic import Field, PositiveInt
 from lengthwise.config.settings import Settings, validate
 from lengthwise.errors import UserError
 from lengthwise.models.mixers import MIXERS, BlockEntry, entry_type, keywords
-from lengthwise.nn.basics import INIT_STD, projections_start_at
 from lengthwise.nn.mixer import Mixer
+from lengthwise.nn.projections import INIT_STD, projections_start_at
 
 MOST_BLOCKS = 1024
 
@@ -91,6 +92,12 @@ def _check_entry(entry: object, hidden_size: int, where: str) -> Entry:
 
 def unrolled(layers: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in layers for _ in range(entry.get("repeat", 1))]
+
+
+def rolled(layers: Sequence[Entry]) -> list[Entry]:
+    """With each run of equal entries as one that repeats."""
+    runs = [(entry, len(list(same))) for entry, same in groupby(layers)]
+    return [dict(entry) if count == 1 else {**entry, "repeat": count} for entry, count in runs]
 
 
 def blocks(layers: Sequence[Entry]) -> Iterator[Entry]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import PositiveInt, PydanticUserError, TypeAdapter, create_model
 
@@ -37,7 +37,8 @@ class BlockEntry(Settings):
     repeat: PositiveInt = 1
     mlp: bool = True
     residual: bool = True  # whether the mixer's output is added to its input, or replaces it
-    norm: bool = True  # whether the mixer's input is normalised
+    # Whether the mixer's input is normalised. "after" moves both norms to the outputs, as in OLMo.
+    norm: bool | Literal["after"] = True
     zero_init: bool = False  # whether the output projections start at zero
 
 

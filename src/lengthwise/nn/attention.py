@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lengthwise.nn import pages, ring
-from lengthwise.nn.basics import Linear, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.mixer import (
     Call,
     Mixer,
@@ -24,10 +24,12 @@ from lengthwise.nn.mixer import (
     require_positive,
 )
 from lengthwise.nn.pages import Page, Pages
-from lengthwise.nn.rotary import rotate
+from lengthwise.nn.projections import project, projection, start_of
+from lengthwise.nn.rotary import Rotary
 from lengthwise.nn.shortcuts import bypassable, is_plain
 from lengthwise.nn.states import map_tensors
 from lengthwise.nn.suffix import SuffixMatch
+from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.packing import keep
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 
@@ -79,27 +81,20 @@ class _Heads(NamedTuple):
         return part
 
 
-class ShiftProjection(Linear):
-    """Starts as a copy of the query projection, or of one query head for each key head."""
-
-    def __init__(self, queries: Linear, num_heads: int, num_kv_heads: int) -> None:
-        self._source = (queries, num_heads, num_heads // num_kv_heads)  # a tuple is no submodule
-        super().__init__(queries.in_features, queries.out_features * num_kv_heads // num_heads)
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        queries, heads, group = self._source
-        self.weight.copy_(torch.unflatten(queries.weight, 0, (heads, -1))[::group].flatten(0, 1))
-
-
 @bypassable
-class Attention(Mixer[AttentionState]):
+class Attention(Mixer[AttentionState], HasBackend):
     """Multi-head attention over earlier tokens.
 
     Args:
         head_dim: Defaults to ``hidden_size / num_heads``.
         num_kv_heads: Fewer than `num_heads` makes consecutive query heads share a key head.
         positions: "rope" for rotary embeddings, or "none".
+        rotary_dim: The first channels of each head, which alone are rotated. By default, all.
+        rope_factors, rope_gain: One divisor for each rotary frequency, and a factor on the rotated
+            channels. They express Llama 3's scaling and YaRN.
+        qkv_bias, o_bias: Whether the input projections, and the output's, have a bias.
+        qk_norm: An RMSNorm on queries and keys, over each "head" or over "all" heads together.
+        use_output_gate: Multiplies what was read by the sigmoid of a projection.
         window: Each token sees only the latest so many real tokens, itself included. The state
             then keeps that size.
         key_shift: Each key also gets a projection of the token before it. That starts equal to the
@@ -131,6 +126,13 @@ class Attention(Mixer[AttentionState]):
         num_kv_heads: int | None = None,
         positions: Literal["rope", "none"] | None = "rope",
         rope_theta: float = 10000.0,
+        rotary_dim: int | None = None,
+        rope_factors: list[float] | None = None,
+        rope_gain: float = 1.0,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        qk_norm: Literal["head", "all"] | None = None,
+        use_output_gate: bool = False,
         window: int | None = None,
         key_shift: bool = False,
         suffix_match: int | None = None,
@@ -138,6 +140,7 @@ class Attention(Mixer[AttentionState]):
         log_scale: bool = False,
         horizon: int | None = None,
         recency: bool = False,
+        norm_eps: float = 1e-6,
     ) -> None:
         super().__init__(hidden_size)
         if head_dim is None:
@@ -149,28 +152,42 @@ class Attention(Mixer[AttentionState]):
         self.num_heads, self.head_dim = num_heads, head_dim
         self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         divide(num_heads, "num_heads", self.num_kv_heads, "num_kv_heads")
-        if positions == "rope" and head_dim % 2:
+        if positions == "rope" and rotary_dim is None and head_dim % 2:
             raise ValueError(f"head_dim must be even for rotary positions, got {head_dim}")
+        require_choice("qk_norm", qk_norm, ("head", "all", None))
+        if rotary_dim is not None and (rotary_dim % 2 or not 0 < rotary_dim <= head_dim):
+            raise ValueError(f"rotary_dim must be even and at most {head_dim}, got {rotary_dim}")
         if not rope_theta > 0:
             raise ValueError(f"rope_theta must be positive, got {rope_theta}")
         if horizon is not None and horizon < 2:
             raise ValueError(f"horizon must be at least 2, got {horizon}")
         self.positions, self.rope_theta, self.window = positions, rope_theta, window
+        factors = None if rope_factors is None else tuple(rope_factors)
+        self._rotary = Rotary(rotary_dim or head_dim, rope_theta, factors, rope_gain)
         self.key_norm, self.log_scale, self.horizon = key_norm, log_scale, horizon
         self.temperature: float = 1.0
         self.reach: int | None = None
 
-        self.q_proj = Linear(hidden_size, num_heads * head_dim)
-        self.k_proj = Linear(hidden_size, self.num_kv_heads * head_dim)
-        self.v_proj = Linear(hidden_size, self.num_kv_heads * head_dim)
-        self.o_proj = Linear(num_heads * head_dim, hidden_size)
-        self.shift_proj = (
-            ShiftProjection(self.q_proj, num_heads, self.num_kv_heads) if key_shift else None
-        )
+        queries, keys = num_heads * head_dim, self.num_kv_heads * head_dim
+        self.q_proj = projection(hidden_size, queries, qkv_bias)
+        self.k_proj = projection(hidden_size, keys, qkv_bias)
+        self.v_proj = projection(hidden_size, keys, qkv_bias)
+        self.o_proj = projection(queries, hidden_size, o_bias)
+        self.g_proj = projection(hidden_size, queries, qkv_bias) if use_output_gate else None
+        self.qk_norm = qk_norm
+        if qk_norm is not None:
+            self.q_norm = RMSNorm(head_dim if qk_norm == "head" else queries, norm_eps)
+            self.k_norm = RMSNorm(head_dim if qk_norm == "head" else keys, norm_eps)
+        self.shift_proj = None
+        if key_shift:  # It starts as the queries' projection, with one head for each key head.
+            copied = (num_heads, num_heads // self.num_kv_heads)
+            self.shift_proj = projection(
+                hidden_size, keys, std=None, twin=start_of(self.q_proj), twin_heads=copied
+            )
         self.suffix = (
             None if suffix_match is None else SuffixMatch(suffix_match, num_heads, head_dim)
         )
-        self.slope_proj = Linear(hidden_size, num_heads) if recency else None
+        self.slope_proj = projection(hidden_size, num_heads) if recency else None
 
     def mix(
         self, x: Tensor, state: AttentionState | None, call: Call
@@ -182,7 +199,10 @@ class Attention(Mixer[AttentionState]):
             o, state = self._attend(heads, call.mask, state, may_overwrite(call))
         else:
             o, state = self._attend_packed(heads, call.mask, state, call.cu_seqlens.tolist())
-        return self.o_proj(o.flatten(-2)), state
+        o = o.flatten(-2)
+        if self.g_proj is not None:
+            o = o * project(self.g_proj, x, self.backend).sigmoid()
+        return project(self.o_proj, o, self.backend), state
 
     def absorb(
         self, x: Tensor, state: AttentionState | None, mask: Tensor | None
@@ -220,12 +240,20 @@ class Attention(Mixer[AttentionState]):
         return min(limits) if limits else None
 
     def _project(self, x: Tensor) -> _Heads:
-        shared = self.num_kv_heads
+        q, k, shared = (
+            project(self.q_proj, x, self.backend),
+            project(self.k_proj, x, self.backend),
+            self.num_kv_heads,
+        )
+        if self.qk_norm is not None:
+            q, k = _normalised(q, self.q_norm), _normalised(k, self.k_norm)
         return _Heads(
-            q=split_heads(self.q_proj(x), self.num_heads),
-            k=split_heads(self.k_proj(x), shared),
-            v=split_heads(self.v_proj(x), shared),
-            shift=None if self.shift_proj is None else split_heads(self.shift_proj(x), shared),
+            q=split_heads(q, self.num_heads),
+            k=split_heads(k, shared),
+            v=split_heads(project(self.v_proj, x, self.backend), shared),
+            shift=None
+            if self.shift_proj is None
+            else split_heads(project(self.shift_proj, x, self.backend), shared),
             slope=None if self.slope_proj is None else self.slope_proj(x)[..., None],
         )
 
@@ -250,7 +278,9 @@ class Attention(Mixer[AttentionState]):
         if self.key_norm:
             k = F.rms_norm(widen(k), k.shape[-1:], eps=KEY_EPS)
         if self.positions == "rope":
-            q, k = rotate(q, k, positions, self.rope_theta)
+            # Whole rows all have the same angles.
+            shared_positions = positions[:1] if state is None and mask is None else positions
+            q, k = replace(self._rotary, theta=self.rope_theta)(q, k, shared_positions)
         places = positions.to(state_dtype(dtype))[:, :, None, None]
         if heads.slope is not None:
             q = torch.cat([q[..., :-1], RECENCY_GAIN * heads.slope / (places + 1)], -1)
@@ -362,6 +392,12 @@ class Attention(Mixer[AttentionState]):
         stacked = map_tensors(lambda *rows: torch.cat(rows), *rest)
         stored = pages.stack([end.stored for end in ends], ragged=self.window is None)
         return torch.cat(outputs, 1), replace(stacked, stored=stored)
+
+
+def _normalised(x: Tensor, norm: RMSNorm) -> Tensor:
+    """Each run of as many channels as the norm has."""
+    y: Tensor = norm(split_heads(x, x.shape[-1] // len(norm.weight)))
+    return y.flatten(-2)
 
 
 def _delay(x: Tensor, carried: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:

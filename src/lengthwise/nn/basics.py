@@ -1,55 +1,34 @@
-"""Projections, norms and the MLP.
+"""Norms, the MLP and other small parts.
 
 Every module of `lengthwise.nn` initialises its own parameters, and only those, in
 `reset_parameters`. So a layer starts alike alone, in a model, and after `to_empty`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-
 import torch
 from torch import Tensor, nn
 
+from lengthwise.nn.projections import INIT_STD, init_std, project, projection
 from lengthwise.nn.shortcuts import bypassable, mlp_step
 from lengthwise.ops import layers
 from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.precision import widen
 
-INIT_STD = 0.02
-_init_std = ContextVar("init_std", default=INIT_STD)
-
-
-@contextmanager
-def projections_start_at(std: float) -> Iterator[None]:
-    """Give this spread to every `Linear` that is made inside."""
-    token = _init_std.set(std)
-    try:
-        yield
-    finally:
-        _init_std.reset(token)
-
 
 @bypassable
 class Linear(nn.Linear, HasBackend):
-    twin: tuple["Linear"] | None = None  # one that it starts as a copy of; a tuple is no submodule
+    """For a user's mixer: a projection that takes the model's `init_std`, and runs our product."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
-        self.init_std = _init_std.get()
+        self.init_std = init_std.get()
         super().__init__(in_features, out_features, bias)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.init_std)
-        if self.twin is not None:
-            self.weight.detach().copy_(self.twin[0].weight.detach())
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return layers.linear(input, self.weight, self.bias, self.backend)
-
-
-bypassable(nn.Linear)  # which transformers puts in place of a head that it resizes
 
 
 class Embedding(nn.Embedding):
@@ -87,15 +66,15 @@ class RMSNorm(nn.Module, HasBackend):
 class SwiGLU(nn.Module, HasBackend):
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_proj = Linear(hidden_size, intermediate_size)
-        self.up_proj = Linear(hidden_size, intermediate_size)
-        self.down_proj = Linear(intermediate_size, hidden_size)
+        self.gate_proj = projection(hidden_size, intermediate_size)
+        self.up_proj = projection(hidden_size, intermediate_size)
+        self.down_proj = projection(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         if (stepped := mlp_step(self, x)) is not None:
             return stepped
-        y: Tensor = self.down_proj(layers.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
-        return y
+        gate, up = (project(layer, x, self.backend) for layer in (self.gate_proj, self.up_proj))
+        return project(self.down_proj, layers.swiglu(gate, up, self.backend), self.backend)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from lengthwise import ops
 from lengthwise.nn.mixer import require_positive
+from lengthwise.nn.projections import projection, start_of
 from lengthwise.nn.shortcuts import bypassable
 from lengthwise.ops import checks, layers
 from lengthwise.ops.backends.dispatch import HasBackend
@@ -22,21 +23,6 @@ class CCQOptions(TypedDict, total=False):
     strength: Literal["learned"] | float
     initial_strength: float
     steps: int
-
-
-@bypassable
-class StrengthGate(nn.Linear):
-    """The logit of λ. It starts the same for every query."""
-
-    is_projection = False
-
-    def __init__(self, query_size: int, num_heads: int, initial_strength: float) -> None:
-        self.initial_logit = math.log(initial_strength / (1 - initial_strength))
-        super().__init__(query_size, num_heads)
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.constant_(self.bias, self.initial_logit)
 
 
 @bypassable
@@ -76,7 +62,12 @@ class CCQ(nn.Module, HasBackend):
         self.centered, self.strength, self.steps = centered, strength, steps
         self.enabled = True
         size = num_heads * head_dim
-        self.gate = None if fixed else StrengthGate(size, num_heads, initial_strength)
+        self.gate = None
+        if not fixed:  # The logit of λ starts the same for every query.
+            self.gate = projection(size, num_heads, bias=True, std=None)
+            start_of(self.gate).bias = math.log(initial_strength / (1 - initial_strength))
+            self.gate.reset_parameters()
+            vars(self.gate)["is_projection"] = False
 
     @property
     def corrects(self) -> bool:

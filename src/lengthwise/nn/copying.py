@@ -20,9 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn import pages
-from lengthwise.nn.basics import Linear, split_heads
+from lengthwise.nn.basics import split_heads
 from lengthwise.nn.mixer import Call, may_overwrite, require_positive
 from lengthwise.nn.pages import Page, Pages, RunningSums
+from lengthwise.nn.projections import projection, start_of
 from lengthwise.nn.states import map_tensors
 from lengthwise.nn.suffix import SuffixMatch
 from lengthwise.ops.packing import keep
@@ -70,12 +71,13 @@ class CopyHead(nn.Module):
         super().__init__()
         require_positive(num_heads=num_heads, head_dim=head_dim, horizon=horizon)
         self.num_heads, self.head_dim, self.horizon = num_heads, head_dim, horizon
-        self.q_proj = Linear(hidden_size, num_heads * head_dim)
-        self.q_proj.init_std = (3 * hidden_size) ** -0.5
-        self.k_proj = Linear(hidden_size, num_heads * head_dim)
-        self.late_q_proj = Linear(hidden_size, num_heads * head_dim)
-        self.gate_proj = Linear(hidden_size, num_heads)
-        self.k_proj.init_std = self.late_q_proj.init_std = self.gate_proj.init_std = 0
+        self.q_proj = projection(hidden_size, num_heads * head_dim)
+        start_of(self.q_proj).std = (3 * hidden_size) ** -0.5
+        self.k_proj = projection(hidden_size, num_heads * head_dim)
+        self.late_q_proj = projection(hidden_size, num_heads * head_dim)
+        self.gate_proj = projection(hidden_size, num_heads)
+        for layer in (self.k_proj, self.late_q_proj, self.gate_proj):
+            start_of(layer).std = 0
         self.suffix = SuffixMatch(suffix_match, num_heads, head_dim)
         self.bias = nn.Parameter(torch.empty(num_heads))
         self.trust = nn.Parameter(torch.empty(num_heads))

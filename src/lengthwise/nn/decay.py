@@ -4,9 +4,19 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lengthwise.ops.precision import widen
+
+# Rounding them to bf16 would change how long the memory lasts, and so would weight decay.
+DECAY_PARAMETERS = ("A_log", "dt_bias")
+
+
+def exempt_from_weight_decay(module: nn.Module) -> None:
+    """Sets the mark that trainers for Mamba and FLA look for."""
+    for name, parameter in module.named_parameters():
+        if name.endswith(DECAY_PARAMETERS):
+            vars(parameter)["_no_weight_decay"] = True
 
 
 def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """The part that the mixers with a delta rule share: their heads, and unit queries and keys."""
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, split_heads
+from lengthwise.nn.basics import split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_positive
+from lengthwise.nn.projections import project
 from lengthwise.ops import KeyMoments
 from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
@@ -16,9 +17,9 @@ from lengthwise.ops.rules import Delta
 class DeltaMixer(LinearMixer):
     """A subclass makes the three projections, and the convolutions if it has them."""
 
-    q_proj: Linear
-    k_proj: Linear
-    v_proj: Linear
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    v_proj: nn.Linear
     use_short_conv: bool
 
     def __init__(
@@ -42,11 +43,11 @@ class DeltaMixer(LinearMixer):
         self.num_v_heads, self.value_size = value_heads, value_size
         self.allow_neg_eigval = allow_neg_eigval
 
-    def project(
+    def queries_keys_values(
         self, x: Tensor, state: LinearState | None, call: Call
     ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """q, k and v with their heads side by side, and the convolutions' new histories."""
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k, v = (project(p, x, self.backend) for p in (self.q_proj, self.k_proj, self.v_proj))
         if self.use_short_conv:
             return self.convolve_each(q, k, v, state, call)
         return (F.silu(q), F.silu(k), F.silu(v)), ()

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.decay import log_decay, reset_decay
 from lengthwise.nn.delta_mixer import DeltaMixer
 from lengthwise.nn.linear_mixer import LinearState
 from lengthwise.nn.mixer import Call, may_step, require_positive
+from lengthwise.nn.projections import project, projection
 
 
 class GatedDeltaProduct(DeltaMixer):
@@ -53,19 +54,19 @@ class GatedDeltaProduct(DeltaMixer):
         self.writes_per_token, self.use_short_conv = num_householder, use_short_conv
         keys, values = num_heads * self.key_size, self.num_v_heads * self.value_size
 
-        self.q_proj = Linear(hidden_size, keys)
-        self.k_proj = Linear(hidden_size, keys * num_householder)
-        self.v_proj = Linear(hidden_size, values * num_householder)
-        self.b_proj = Linear(hidden_size, self.num_v_heads * num_householder)
-        self.a_proj = Linear(hidden_size, self.num_v_heads) if use_forget_gate else None
+        self.q_proj = projection(hidden_size, keys)
+        self.k_proj = projection(hidden_size, keys * num_householder)
+        self.v_proj = projection(hidden_size, values * num_householder)
+        self.b_proj = projection(hidden_size, self.num_v_heads * num_householder)
+        self.a_proj = projection(hidden_size, self.num_v_heads) if use_forget_gate else None
         if use_forget_gate:
             self.A_log = nn.Parameter(torch.empty(self.num_v_heads))
             self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads))
         if use_short_conv:
             self.add_convolutions(keys, values, conv_size, conv_bias)
-        self.g_proj = Linear(hidden_size, values) if use_output_gate else None
+        self.g_proj = projection(hidden_size, values) if use_output_gate else None
         self.o_norm = RMSNorm(self.value_size, norm_eps)
-        self.o_proj = Linear(values, hidden_size)
+        self.o_proj = projection(values, hidden_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -73,7 +74,7 @@ class GatedDeltaProduct(DeltaMixer):
             reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
-        (q, k, v), histories = self.project(x, state, call)
+        (q, k, v), histories = self.queries_keys_values(x, state, call)
         n = self.writes_per_token
         if self.a_proj is None:
             g = x.new_zeros(*x.shape[:2], self.num_v_heads)
@@ -92,8 +93,10 @@ class GatedDeltaProduct(DeltaMixer):
             o, memory, moments = self.delta_rule(*steps, state, _stretched(call, n))
             o = o[:, n - 1 :: n]
 
-        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
-        y = self.o_proj(self.o_norm(o, gate).flatten(-2))
+        gate = None
+        if self.g_proj is not None:
+            gate = split_heads(project(self.g_proj, x, self.backend), self.num_v_heads)
+        y = project(self.o_proj, self.o_norm(o, gate).flatten(-2), self.backend)
         return y, LinearState(memory, histories, moments)
 
 

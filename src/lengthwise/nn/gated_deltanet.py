@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.decay import log_decay, reset_decay
 from lengthwise.nn.delta_mixer import DeltaMixer
 from lengthwise.nn.linear_mixer import LinearState
 from lengthwise.nn.mixer import Call, check_rows, may_step
+from lengthwise.nn.projections import project, projection
 from lengthwise.nn.shortcuts import bypassable, delta_net_step
 
 SLOW_DECAY = 0.002  # a token
@@ -29,6 +30,7 @@ class GatedDeltaNet(DeltaMixer):
         induction_start: Starts as a head that recalls what followed the current token, and
             that forgets slowly.
         ccq: True, or the options of `CCQ`.
+        o_norm_eps: The output norm's, where that is not `norm_eps`.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class GatedDeltaNet(DeltaMixer):
         allow_neg_eigval: bool = False,
         induction_start: bool = False,
         ccq: bool | CCQOptions | None = None,
+        o_norm_eps: float | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
         super().__init__(
@@ -55,18 +58,18 @@ class GatedDeltaNet(DeltaMixer):
         value_heads = self.num_v_heads
         keys, values = num_heads * self.key_size, value_heads * self.value_size
 
-        self.q_proj = Linear(hidden_size, keys)
-        self.k_proj = Linear(hidden_size, keys)
-        self.v_proj = Linear(hidden_size, values)
-        self.a_proj = Linear(hidden_size, value_heads)
-        self.b_proj = Linear(hidden_size, value_heads)
+        self.q_proj = projection(hidden_size, keys)
+        self.k_proj = projection(hidden_size, keys)
+        self.v_proj = projection(hidden_size, values)
+        self.a_proj = projection(hidden_size, value_heads)
+        self.b_proj = projection(hidden_size, value_heads)
         self.A_log = nn.Parameter(torch.empty(value_heads))
         self.dt_bias = nn.Parameter(torch.empty(value_heads))
         if use_short_conv:
             self.add_convolutions(keys, values, conv_size, conv_bias)
-        self.g_proj = Linear(hidden_size, values) if use_gate else None
-        self.o_norm = RMSNorm(self.value_size, norm_eps)
-        self.o_proj = Linear(values, hidden_size)
+        self.g_proj = projection(hidden_size, values) if use_gate else None
+        self.o_norm = RMSNorm(self.value_size, norm_eps if o_norm_eps is None else o_norm_eps)
+        self.o_proj = projection(values, hidden_size)
         self.reset_parameters()
         if induction_start:
             self.start_as_induction_head(self.q_proj, self.k_proj)
@@ -82,10 +85,12 @@ class GatedDeltaNet(DeltaMixer):
             check_rows(state.memory, call)
             if (y := delta_net_step(self, x, state, call.mask)) is not None:
                 return y, state
-        (q, k, v), histories = self.project(x, state, call)
+        (q, k, v), histories = self.queries_keys_values(x, state, call)
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)[..., None]
         o, memory, moments = self.delta_rule(q, k, v, g, self.b_proj(x), state, call)
 
-        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_v_heads)
-        y = self.o_proj(self.o_norm(o, gate).flatten(-2))
+        gate = None
+        if self.g_proj is not None:
+            gate = split_heads(project(self.g_proj, x, self.backend), self.num_v_heads)
+        y = project(self.o_proj, self.o_norm(o, gate).flatten(-2), self.backend)
         return y, LinearState(memory, histories, moments)

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_choice, require_positive
+from lengthwise.nn.projections import project, projection
 from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import GLA
@@ -77,24 +78,25 @@ class GatedLinearAttention(LinearMixer):
         self.decay, self.gate_logit_normalizer = decay, gate_logit_normalizer
         self.use_short_conv, self.unit_keys = use_short_conv, unit_keys
 
-        self.q_proj = Linear(hidden_size, keys)
-        self.k_proj = Linear(hidden_size, keys)
-        self.v_proj = Linear(hidden_size, values)
+        self.q_proj = projection(hidden_size, keys)
+        self.k_proj = projection(hidden_size, keys)
+        self.v_proj = projection(hidden_size, values)
         if use_short_conv:
             self.add_convolutions(keys, values, conv_size, conv_bias)
         self.feature_map = Hedgehog(head_dim, head_dim) if feature_map else None
         rates = num_heads * (self.key_size if decay == "channel" else 1)
         self.gk_proj = nn.Sequential(
-            Linear(hidden_size, gate_low_rank_dim), Linear(gate_low_rank_dim, rates, bias=True)
+            projection(hidden_size, gate_low_rank_dim),
+            projection(gate_low_rank_dim, rates, bias=True),
         )
-        self.g_proj = Linear(hidden_size, values) if use_output_gate else None
+        self.g_proj = projection(hidden_size, values) if use_output_gate else None
         self.g_norm_swish_gate = RMSNorm(value_size, norm_eps)
-        self.o_proj = Linear(values, hidden_size)
+        self.o_proj = projection(values, hidden_size)
         if induction_start:
             self.start_as_induction_head(self.q_proj, self.k_proj)
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k, v = (project(p, x, self.backend) for p in (self.q_proj, self.k_proj, self.v_proj))
         histories: tuple[Tensor, ...] = ()
         if self.use_short_conv:
             (q, k, v), histories = self.convolve_each(q, k, v, state, call)
@@ -109,6 +111,8 @@ class GatedLinearAttention(LinearMixer):
             k = unit(k, self.backend)
         o, memory = self.recall(GLA(q=q, k=k, v=v, g=g), state, call)
 
-        gate = None if self.g_proj is None else split_heads(self.g_proj(x), self.num_heads)
-        y = self.o_proj(self.g_norm_swish_gate(o, gate).flatten(-2))
+        gate = None
+        if self.g_proj is not None:
+            gate = split_heads(project(self.g_proj, x, self.backend), self.num_heads)
+        y = project(self.o_proj, self.g_norm_swish_gate(o, gate).flatten(-2), self.backend)
         return y, LinearState(memory, histories, moments)

@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.decay import reset_decay
 from lengthwise.nn.delta_mixer import DeltaMixer
 from lengthwise.nn.linear_mixer import LinearState
 from lengthwise.nn.mixer import Call
+from lengthwise.nn.projections import project, projection
 from lengthwise.ops.precision import widen
 
 
@@ -47,18 +48,20 @@ class KimiDeltaAttention(DeltaMixer):
         keys, values = num_heads * self.key_size, self.num_v_heads * self.value_size
         decays, rank = self.num_v_heads * self.key_size, self.value_size
 
-        self.q_proj = Linear(hidden_size, keys)
-        self.k_proj = Linear(hidden_size, keys)
-        self.v_proj = Linear(hidden_size, values)
+        self.q_proj = projection(hidden_size, keys)
+        self.k_proj = projection(hidden_size, keys)
+        self.v_proj = projection(hidden_size, values)
         if use_short_conv:
             self.add_convolutions(keys, values, conv_size, conv_bias)
-        self.f_proj = nn.Sequential(Linear(hidden_size, rank), Linear(rank, decays))
-        self.b_proj = Linear(hidden_size, self.num_v_heads)
+        self.f_proj = nn.Sequential(projection(hidden_size, rank), projection(rank, decays))
+        self.b_proj = projection(hidden_size, self.num_v_heads)
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads))
         self.dt_bias = nn.Parameter(torch.empty(decays))
-        self.g_proj = nn.Sequential(Linear(hidden_size, rank), Linear(rank, values, bias=True))
+        self.g_proj = nn.Sequential(
+            projection(hidden_size, rank), projection(rank, values, bias=True)
+        )
         self.o_norm = RMSNorm(self.value_size, norm_eps)
-        self.o_proj = Linear(values, hidden_size)
+        self.o_proj = projection(values, hidden_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -67,7 +70,7 @@ class KimiDeltaAttention(DeltaMixer):
             nn.init.zeros_(self.A_log)
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
-        (q, k, v), histories = self.project(x, state, call)
+        (q, k, v), histories = self.queries_keys_values(x, state, call)
         rate = widen(self.A_log).exp()[:, None]
         step = split_heads(widen(self.f_proj(x)) + self.dt_bias, self.num_v_heads)
         if self.lower_bound is None:
@@ -77,4 +80,4 @@ class KimiDeltaAttention(DeltaMixer):
         o, memory, moments = self.delta_rule(q, k, v, g, self.b_proj(x), state, call)
 
         y = self.o_norm(o).flatten(-2) * self.g_proj(x).sigmoid()
-        return self.o_proj(y), LinearState(memory, histories, moments)
+        return project(self.o_proj, y, self.backend), LinearState(memory, histories, moments)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise import ops
-from lengthwise.nn.basics import Linear
 from lengthwise.nn.ccq import CCQ, CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step
+from lengthwise.nn.projections import start_of
 from lengthwise.nn.shortcuts import bypassable
 from lengthwise.ops import recurrence
 from lengthwise.ops.backends.dispatch import HasBackend
@@ -57,15 +57,15 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         self.k_conv1d = ShortConvolution(keys * self.writes_per_token, width, bias)
         self.v_conv1d = ShortConvolution(values * self.writes_per_token, width, bias)
 
-    def start_as_induction_head(self, query: Linear, key: Linear) -> None:
+    def start_as_induction_head(self, query: nn.Linear, key: nn.Linear) -> None:
         """Each key starts as the previous token's query, so a query finds what followed its token.
 
         From the usual start, a small model stays for long on the plateau before copying.
         """
         if not hasattr(self, "k_conv1d") or self.k_conv1d.weight.shape[-1] < 2:
             raise ValueError("induction_start needs use_short_conv, and a conv_size of 2 or more")
-        query.init_std *= INDUCTION_GAIN
-        key.twin = (query,)
+        start = start_of(query)
+        start.std, start_of(key).twin = INDUCTION_GAIN * (start.std or 0), start
         self.q_conv1d.passes, self.k_conv1d.passes, self.v_conv1d.passes = 0, 1, 0
         for part in (query, key, self.q_conv1d, self.k_conv1d, self.v_conv1d):
             part.reset_parameters()

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lengthwise.nn.basics import Linear, RMSNorm, split_heads
+from lengthwise.nn.basics import RMSNorm, split_heads
 from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.decay import reset_decay
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_positive
+from lengthwise.nn.projections import project, projection
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import GLA
 
@@ -25,6 +26,7 @@ class Mamba2(LinearMixer):
             gives the other; with neither, a head has 64 channels.
         state_size: The size of B and C.
         n_groups: The number of B and C heads. CCQ has one λ and one covariance for each.
+        use_bias: Whether the two projections have a bias.
         ccq: True, or the options of `CCQ`. It also normalises C, which plain Mamba2 does not.
     """
 
@@ -41,6 +43,7 @@ class Mamba2(LinearMixer):
         n_groups: int = 1,
         conv_size: int = 4,
         conv_bias: bool = True,
+        use_bias: bool = False,
         ccq: bool | CCQOptions | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
@@ -55,13 +58,13 @@ class Mamba2(LinearMixer):
         self.num_v_heads, self.inner_size = num_heads, inner
 
         convolved = inner + 2 * n_groups * state_size
-        self.in_proj = Linear(hidden_size, inner + convolved + num_heads)
+        self.in_proj = projection(hidden_size, inner + convolved + num_heads, use_bias)
         self.conv1d = ShortConvolution(convolved, conv_size, conv_bias)
         self.A_log = nn.Parameter(torch.empty(num_heads))
         self.dt_bias = nn.Parameter(torch.empty(num_heads))
         self.D = nn.Parameter(torch.empty(num_heads))
         self.norm = RMSNorm(inner, norm_eps, n_groups)
-        self.out_proj = Linear(inner, hidden_size)
+        self.out_proj = projection(inner, hidden_size, use_bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -70,7 +73,9 @@ class Mamba2(LinearMixer):
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
         inner, keys = self.inner_size, self.num_heads * self.key_size
-        gate, xBC, dt = self.in_proj(x).split([inner, inner + 2 * keys, self.num_v_heads], -1)
+        gate, xBC, dt = project(self.in_proj, x, self.backend).split(
+            [inner, inner + 2 * keys, self.num_v_heads], -1
+        )
         (xBC,), histories = self.convolve([(self.conv1d, xBC)], state, call)
         x, B, C = xBC.split([inner, keys, keys], -1)
         x = split_heads(x, self.num_v_heads)
@@ -82,4 +87,5 @@ class Mamba2(LinearMixer):
         y, memory = self.recall(GLA(q=C, k=B, v=v, g=g[..., None]), state, call, scale=1.0)
 
         y = (widen(y) + self.D[:, None] * x).flatten(-2) * F.silu(widen(gate))
-        return self.out_proj(self.norm(y).to(x.dtype)), LinearState(memory, histories, moments)
+        y = project(self.out_proj, self.norm(y).to(x.dtype), self.backend)
+        return y, LinearState(memory, histories, moments)

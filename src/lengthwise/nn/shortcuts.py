@@ -29,7 +29,8 @@ _METHODS: dict[type, frozenset[str]] = {}  # of each class that a shortcut may s
 
 def bypassable(kind: Kind) -> Kind:
     """Marks a class whose work a shortcut reproduces. Its subclasses are not marked."""
-    _METHODS[kind] = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+    methods = frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+    _METHODS[kind] = methods - {"reset_parameters"}  # which no call runs
     return kind
 
 
@@ -86,10 +87,10 @@ def delta_net_step(layer: Any, x: Tensor, state: Any, mask: Tensor | None) -> Te
         raise _Unusual
     constants = (
         layer.num_heads,
-        _array(parameter(layer, "A_log"), x.dtype),
-        _array(parameter(layer, "dt_bias"), x.dtype),
+        _array(parameter(layer, "A_log"), x.dtype, torch.float32),
+        _array(parameter(layer, "dt_bias"), x.dtype, torch.float32),
         2.0 if layer.allow_neg_eigval else 1.0,
-        _array(parameter(norm, "weight"), x.dtype),
+        _array(parameter(norm, "weight"), x.dtype, torch.float32),
         norm.eps,
     )
     ccq, cleaning, written = layer.ccq, None, [state.memory, *state.histories]
@@ -142,7 +143,7 @@ def _weights(parent: nn.Module, name: str, x: Tensor) -> tuple[object, object]:
     return weight, None if bias is None else _array(bias, x.dtype)
 
 
-def _array(x: Any, dtype: torch.dtype) -> object:
-    if not (type(x) in PLAIN_TYPES and x.dtype == dtype and x.is_cpu and x.is_contiguous()):
+def _array(x: Any, *dtypes: torch.dtype) -> object:
+    if not (type(x) in PLAIN_TYPES and x.dtype in dtypes and x.is_cpu and x.is_contiguous()):
         raise _Unusual
     return to_dlpack(x)

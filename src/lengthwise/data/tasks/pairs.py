@@ -2,23 +2,27 @@
 
     <bos> k₁ v₁ … kₙ vₙ <modulo> m <recall> kⱼ vⱼ        m = (v₁ + … + vₙ) mod 10
 
+With `group`, the values are its elements, and m is their product in that order.
+
 The length is n, the number of pairs. The single tasks leave out one of the two questions. Token
 ids are the three markers, then the values and the keys.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from lengthwise.config.settings import Size
+from lengthwise.data.tasks import groups
 from lengthwise.data.tasks.questions import Questions, QuestionTask, distinct, questions
 from lengthwise.errors import UserError
 
 BOS, MODULO, RECALL, FIRST_VALUE = range(4)
+USUAL_MODULUS = 10
 
 Ids = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -28,11 +32,23 @@ class PairsTask(QuestionTask):
     task: Literal["joint", "modulo_only", "recall_only"]
     keys: Size = 128
     keys_in_use: Size | None = None  # for a curriculum; see `_keys`
-    modulus: int = Field(default=10, ge=2, le=2**20)
+    modulus: int = Field(default=USUAL_MODULUS, ge=2, le=2**20)
+    group: groups.Group | None = None  # such as S3, in place of the sum
+
+    @model_validator(mode="after")
+    def _has_one_operation(self) -> Self:
+        if self.group is not None and self.modulus != USUAL_MODULUS:
+            raise ValueError("give either a modulus or a group.")
+        return self
+
+    @property
+    def values(self) -> int:
+        """How many different ones there are."""
+        return self.modulus if self.group is None else len(groups.products(self.group))
 
     @property
     def vocab_size(self) -> int:
-        return FIRST_VALUE + self.modulus + self.keys
+        return FIRST_VALUE + self.values + self.keys
 
     @property
     def unit(self) -> str:
@@ -61,14 +77,14 @@ class PairsTask(QuestionTask):
     def ask(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Questions:
         self.check_length(length)
         keys, askable = self._keys(rng, rows, length)
-        digits = rng.integers(self.modulus, size=keys.shape)
+        digits = rng.integers(self.values, size=keys.shape)
         values = FIRST_VALUE + digits
         tokens = np.hstack(
             [np.full((rows, 1), BOS), np.stack([keys, values], -1).reshape(rows, -1)]
         )
         answers = []
         if "modulo" in self.kinds:
-            total = FIRST_VALUE + digits.sum(1, keepdims=True) % self.modulus
+            total = FIRST_VALUE + self._running(digits)[:, -1:]
             tokens = np.hstack([tokens, np.full((rows, 1), MODULO), total])
             answers.append(("modulo", tokens.shape[1] - 1))
         if "recall" in self.kinds:
@@ -84,7 +100,7 @@ class PairsTask(QuestionTask):
 
         Only the first `keys_in_use` are. A row with more pairs than that fills up with others.
         """
-        first, in_use = FIRST_VALUE + self.modulus, min(self.keys_in_use or self.keys, self.keys)
+        first, in_use = FIRST_VALUE + self.values, min(self.keys_in_use or self.keys, self.keys)
         if length <= in_use:
             return first + distinct(rng, rows, length, in_use), np.ones((rows, length), bool)
         others = in_use + distinct(rng, rows, length - in_use, self.keys - in_use)
@@ -93,7 +109,13 @@ class PairsTask(QuestionTask):
 
     def running_sums(self, tokens: Tensor, length: int) -> Tensor:
         """[B, n]: the sum after each pair. Pair i's value, from 0, stands at position 2i + 2."""
-        return (tokens[:, 2 : 2 * length + 1 : 2] - FIRST_VALUE).cumsum(1) % self.modulus
+        digits = tokens[:, 2 : 2 * length + 1 : 2] - FIRST_VALUE
+        return torch.from_numpy(self._running(digits.cpu().numpy())).to(tokens.device)
+
+    def _running(self, digits: Ids) -> Ids:
+        if self.group is None:
+            return digits.cumsum(1) % self.modulus
+        return groups.running_products(self.group, digits)
 
     def asked_positions(self, tokens: Tensor, length: int) -> Tensor:
         """[B]: the position of the value that the last query asks for."""

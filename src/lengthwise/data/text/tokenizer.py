@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lengthwise.errors import UserError, first_line
+from lengthwise.files import read_json
 
 START, END = "<s>", "</s>"
 SMALLEST_VOCABULARY = 256 + 2
@@ -64,8 +65,17 @@ def _interruptibly(bpe: Tokenizer, texts: Iterable[str], trainer: trainers.BpeTr
         stopped.set()
 
 
+def _home(source: str) -> str:
+    """A peft adapter that was saved without a tokenizer has that of its base model."""
+    adapter = Path(source, "adapter_config.json")
+    if adapter.is_file() and not any(Path(source).glob("tokenizer*")):
+        return str(read_json(adapter).get("base_model_name_or_path") or source)
+    return source
+
+
 def has_tokenizer(source: str) -> bool:
     """A model on the Hub is taken to have one."""
+    source = _home(source)
     return not Path(source).is_dir() or any(Path(source).glob("tokenizer*"))
 
 
@@ -74,7 +84,7 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
         raise UserError(f"{source} has no tokenizer, so it cannot read text.")
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            source, trust_remote_code=False
+            _home(source), trust_remote_code=False
         )
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from None

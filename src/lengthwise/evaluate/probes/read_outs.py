@@ -87,7 +87,7 @@ def score(
     """
     count, scores = limit or EXAMPLES, []
     fitting = _observe(model, task, training_length, -(-FITTING_PAIRS // training_length), True)
-    readouts = {layer: _fit(x, fitting.sums, task.modulus) for layer, x in fitting.features.items()}
+    readouts = {layer: _fit(x, fitting.sums, task.values) for layer, x in fitting.features.items()}
     heads = {layer: int(x.mean(0).argmax()) for layer, x in fitting.weights.items()}
 
     def add(metric: str, length: int, layer: int, estimate: Estimate) -> None:

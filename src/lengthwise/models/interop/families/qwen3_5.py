@@ -1,0 +1,38 @@
+"""The text part of the dense Qwen3.5."""
+
+import re
+
+from torch import Tensor
+
+from lengthwise.models.interop.families.family import DeltaHybrid
+from lengthwise.models.layers import Entry
+
+# These norms multiply by 1 + weight.
+CENTERED_NORM = re.compile(r".*\.(norm|attn_norm|mlp_norm|q_norm|k_norm)\.weight")
+
+
+class Qwen35(DeltaHybrid):
+    renames = {
+        ".linear_attn.norm.": ".attn.o_norm.",
+        ".out_proj.": ".o_proj.",
+        ".in_proj_z.": ".g_proj.",
+        ".in_proj_a.": ".a_proj.",
+        ".in_proj_b.": ".b_proj.",
+        **DeltaHybrid.renames,
+    }
+
+    def layers(self) -> list[Entry]:
+        attention = {**self.attention(partial=True), "qk_norm": "head", "use_output_gate": True}
+        entries = {"full_attention": attention, "linear_attention": self.delta_net()}
+        return [entries[kind] for kind in self.layer_types(*entries)]
+
+    def tensors(self, name: str, x: Tensor) -> dict[str, Tensor]:
+        found = super().tensors(name, x)
+        ours = next(iter(found))
+        if CENTERED_NORM.fullmatch(ours):
+            return {ours: 1 + x.float()}
+        if ".self_attn.q_proj." in name:  # Each head's query is followed by its gate.
+            queries, gates = x.unflatten(0, (self.option("num_attention_heads"), 2, -1)).unbind(1)
+            parts = {ours: queries, ours.replace("q_proj", "g_proj"): gates}
+            return {name: part.flatten(0, 1).clone() for name, part in parts.items()}
+        return found

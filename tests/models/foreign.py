@@ -1,0 +1,69 @@
+"""Small models of transformers' families, with every parameter randomised."""
+
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests import zoo
+
+COMMON = {"vocab_size": zoo.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
+COMMON |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 40}
+HYBRID = {
+    **ATTENTION,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 16}
+MAMBA = {"num_heads": 4, "head_dim": 16, "state_size": 6, "n_groups": 2, "chunk_size": 16}
+MAMBA_INSIDE = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 6, "mamba_chunk_size": 16}
+ROPE = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {**ROPE, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+YARN = {"rope_parameters": {**ROPE, "rope_type": "yarn"}, "max_position_embeddings": 128}
+
+IMPORTED = {
+    "llama": ("llama", ATTENTION),
+    "llama3": ("llama", {**ATTENTION, "rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "llama-biased": ("llama", {**ATTENTION, "attention_bias": True, "head_dim": 12}),
+    "mistral": ("mistral", {**ATTENTION, "sliding_window": 9}),
+    "qwen2": ("qwen2", {**ATTENTION, **WINDOWS}),
+    "qwen3": ("qwen3", {**ATTENTION, **YARN, "head_dim": 16}),
+    "qwen3_5": ("qwen3_5_text", {**HYBRID, "head_dim": 16}),
+    "olmo_hybrid": ("olmo_hybrid", HYBRID),
+    "olmo_hybrid-no-rope": ("olmo_hybrid", {**HYBRID, "rope_parameters": {"rope_theta": None}}),
+    "mamba2": ("mamba2", MAMBA),
+    "mamba2-biased": ("mamba2", {**MAMBA, "use_bias": True, "use_conv_bias": False, "n_groups": 1}),
+}
+SPED_UP = {
+    **{name: IMPORTED[name] for name in ("qwen3_5", "olmo_hybrid", "mamba2")},
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**HYBRID, **SHARED_EXPERT, "head_dim": 16}),
+    "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "head_dim": 16}),
+    "bamba": ("bamba", {**ATTENTION, **MAMBA_INSIDE, "attn_layer_indices": [1]}),
+    "falcon_h1": ("falcon_h1", {**ATTENTION, **MAMBA_INSIDE, "mamba_d_ssm": 64}),
+    "kimi_linear": (
+        "kimi_linear",
+        {
+            **ATTENTION,
+            **EXPERTS,
+            "num_key_value_heads": 4,
+            "num_hidden_layers": 3,
+            "layer_types": HYBRID["layer_types"],
+            "linear_num_heads": 2,
+            "linear_head_dim": 8,
+        },
+    ),
+}
+
+
+def stock(name, **changes):
+    """Not through the Auto classes, in which FLA may have put models of its own."""
+    kind, options = (IMPORTED | SPED_UP)[name]
+    config = getattr(transformers, CONFIG_MAPPING_NAMES[kind])(**COMMON | options | changes)
+    model = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])(config)
+    return zoo.randomise(model).eval()
