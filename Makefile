@@ -18,12 +18,20 @@ setup: .venv/.built
 
 # The build tools live in the environment, so a change to one kernel recompiles one file.
 # setuptools is for those of lm-eval's dependencies that come without a wheel.
+INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings build-dir=build
+
 .venv/.built: .venv/.tools pyproject.toml $(NATIVE)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
-		--config-settings build-dir=build --editable '.[bench,datasets,dev,eval]'
+	$(INSTALL) --config-settings cmake.define.LENGTHWISE_THIS_PROCESSOR=OFF \
+		--editable '.[bench,datasets,dev,eval]'
+	touch $@ .venv/.demo
+
+# Only what the demo needs: no extras, and kernels for this processor alone.
+.venv/.demo: .venv/.tools pyproject.toml $(NATIVE)
+	rm -f .venv/.built
+	$(INSTALL) --config-settings cmake.define.LENGTHWISE_THIS_PROCESSOR=ON --no-compile --editable .
 	touch $@
 
-demo: setup
+demo: .venv/.demo
 	$(BIN)/lengthwise demo
 
 test: setup

@@ -1,5 +1,7 @@
 """The command line: parse, call a job, print."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -7,9 +9,14 @@ from lengthwise.cli.commands import app
 from lengthwise.errors import StudyError, UserError
 from lengthwise.jobs.flags import in_flags
 
+COLLECT_AFTER = 50_000  # new objects
+
 
 def main() -> None:
     """Exits with 2 for a mistake in the request, with 1 for other failures, and 130 if stopped."""
+    # Importing torch makes millions of lasting objects, which the collector would visit many times.
+    gc.set_threshold(COLLECT_AFTER)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="lengthwise")

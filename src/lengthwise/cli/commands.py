@@ -9,6 +9,7 @@ from typer import Argument, Option
 import lengthwise
 from lengthwise import jobs
 from lengthwise.cli.parsing import parse_changes, parse_lengths, with_rest
+from lengthwise.progress import note
 
 app = typer.Typer(
     help="Train short, run long: linear-attention and hybrid models, scored by length.",
@@ -69,6 +70,7 @@ def _top(
 @app.command()
 def demo(out: Out = None, steps: Steps = None) -> None:
     """Find a needle far past the training length, and show both methods. Downloads nothing."""
+    note("Starting the demo.")
     _show(jobs.demo(out=out, steps=steps))
 
 
@@ -84,6 +86,7 @@ def train(
     imports: Imports = None,
 ) -> None:
     """Train a model and score it by length. The same command resumes."""
+    note(f"Preparing to train {recipe}.")
     data = with_rest(data, context.args)
     folder = jobs.train(
         recipe,
@@ -116,6 +119,7 @@ def study(
     ] = None,
 ) -> None:
     """Train every arm of a recipe on every seed. The same command resumes."""
+    note(f"Preparing the study {recipe}.")
     data = with_rest(data, context.args)
     options: dict[str, Any] = {"data": data, "out": out, "steps": steps, "seed": seed}
     _show(
@@ -162,6 +166,7 @@ def evaluate(
     out: Annotated[Path | None, Option(help="Where scores go. Default: the run's folder.")] = None,
 ) -> None:
     """Score a model by length, and add the scores to its report."""
+    note(f"Opening {model}.")
     from lengthwise.cli.tables import print_scores
 
     options: dict[str, Any] = {"lengths": parse_lengths(lengths), "changes": parse_changes(changes)}
@@ -195,6 +200,7 @@ def generate(
     imports: Imports = None,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
+    note(f"Opening {model}.")
     jobs.generate(
         model,
         prompt,
@@ -221,6 +227,7 @@ def report(
     csv: Annotated[Path | None, Option(help="Also save every score in this file.")] = None,
 ) -> None:
     """Write one page that compares runs."""
+    note("Reading the results.")
     from lengthwise.cli.tables import print_findings
 
     page = jobs.report(folders, out=out, figures=figures, baseline=baseline, csv=csv)
@@ -263,6 +270,7 @@ def bench(
     imports: Imports = None,
 ) -> None:
     """Measure speed and memory, beside onnxruntime and transformers."""
+    note("Preparing the benchmarks.")
     from lengthwise.cli.tables import print_comparisons
 
     found = jobs.bench(
@@ -281,6 +289,7 @@ def bench(
 @app.command()
 def info() -> None:
     """Print the device, backends, instruction set and versions."""
+    note("Looking at this machine.")
     for key, value in jobs.info().items():
         print(f"{key:<17}{value}")
 

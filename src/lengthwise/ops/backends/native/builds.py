@@ -2,11 +2,12 @@
 
 import os
 import platform
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-import torch  # noqa: F401  First, so that the extension shares the OpenMP runtime that torch loads.
+import torch  # First, so that the extension shares the OpenMP runtime that torch loads.
 
 
 @cache
@@ -19,6 +20,9 @@ def _find() -> tuple[tuple[str, ...], str]:
     try:
         return (*_load(narrowest).wider_builds(), narrowest), ""
     except ImportError as error:
+        with suppress(ImportError):  # `make demo` builds for this processor alone.
+            _load(own := torch.backends.cpu.get_cpu_capability().lower())
+            return (own,), ""
         return (), (
             f"Lengthwise's C++ kernels did not load ({error}). "
             "Install GCC or Clang and reinstall Lengthwise to build them."

@@ -12,9 +12,9 @@ from lengthwise.ops.backends.native.arrays import (
     offsets,
     readable,
     result,
-    untraced,
 )
 from lengthwise.ops.backends.native.builds import kernels
+from lengthwise.ops.backends.native.operators import operator
 from lengthwise.ops.derivatives import first_order
 from lengthwise.ops.moments import KeyMoments
 from lengthwise.ops.packing import Layout
@@ -40,8 +40,7 @@ def ccq(
 
 def ccq_step(inputs: Cleaning, moments: KeyMoments, mask: Tensor | None) -> Tensor:
     tensors = *map(readable, (inputs.q, inputs.k, inputs.strength)), *moments._tensors(), mask
-    step: Any = _step if untraced(*tensors) else _step_operator
-    out: Tensor = step(*tensors, inputs.centered, inputs.steps)
+    out: Tensor = _step(*tensors, inputs.centered, inputs.steps)
     return out.to(inputs.q.dtype)
 
 
@@ -53,8 +52,7 @@ def _fresh(*tensors: Tensor) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in tensors]
 
 
-@torch.library.custom_op("lengthwise::ccq", mutates_args=(), device_types="cpu")
-def _forward(
+def _run_forward(
     q: Tensor,
     k: Tensor,
     strength: Tensor,
@@ -77,8 +75,7 @@ def _forward(
     return out, final[0], final[1]
 
 
-@torch.library.custom_op("lengthwise::ccq_backward", mutates_args=(), device_types="cpu")
-def _backward(
+def _run_backward(
     q: Tensor,
     k: Tensor,
     strength: Tensor,
@@ -105,7 +102,7 @@ def _backward(
     return d_inputs + d_sums
 
 
-def _step(
+def _run_step(
     q: Tensor,
     k: Tensor,
     strength: Tensor,
@@ -139,13 +136,17 @@ def _differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
     return *_backward(*ctx.saved_tensors, ctx.centered, ctx.steps, *gradients), *[None] * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
-_forward.register_fake(lambda q, k, strength, second, first, *_: tuple(_fresh(q, second, first)))
-_backward.register_fake(lambda *args: _fresh(*args[:5]))
-_step_operator = torch.library.custom_op(
-    "lengthwise::ccq_step",
-    _step,
-    mutates_args=["second", "first", "pending", "count"],
-    device_types="cpu",
+_forward = operator(
+    "ccq",
+    _run_forward,
+    lambda q, k, strength, second, first, *_: tuple(_fresh(q, second, first)),
+    remember=_remember,
+    differentiate=_differentiate,
 )
-_step_operator.register_fake(lambda q, *_: q.new_empty(q.shape))
+_backward = operator("ccq_backward", _run_backward, lambda *args: _fresh(*args[:5]))
+_step = operator(
+    "ccq_step",
+    _run_step,
+    lambda q, *_: q.new_empty(q.shape),
+    mutates=["second", "first", "pending", "count"],
+)

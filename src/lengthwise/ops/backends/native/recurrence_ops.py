@@ -13,9 +13,9 @@ from lengthwise.ops.backends.native.arrays import (
     offsets,
     readable,
     result,
-    untraced,
 )
 from lengthwise.ops.backends.native.builds import kernels
+from lengthwise.ops.backends.native.operators import operator
 from lengthwise.ops.derivatives import first_order
 from lengthwise.ops.packing import Layout, count_sequences
 from lengthwise.ops.rules import Rule, beta_of
@@ -43,8 +43,7 @@ def recurrence(
 
 def recurrence_step(rule: Rule, scale: float, state: Tensor, mask: Tensor | None) -> Tensor:
     inputs = _readable(rule)
-    step: Any = _step if untraced(*inputs, state, mask) else _step_operator
-    o: Tensor = step(*inputs, state, mask, scale)
+    o: Tensor = _step(*inputs, state, mask, scale)
     return o.to(rule.v.dtype)
 
 
@@ -99,8 +98,7 @@ def _forward_results(
     )
 
 
-@torch.library.custom_op("lengthwise::recurrence", mutates_args=(), device_types="cpu")
-def _forward(
+def _run_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -126,8 +124,7 @@ def _forward(
     return o, final_state, saved, errors
 
 
-@torch.library.custom_op("lengthwise::recurrence_backward", mutates_args=(), device_types="cpu")
-def _backward(
+def _run_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -170,7 +167,7 @@ def _backward(
     return gradients if d_state is None else [*gradients, d_state]
 
 
-def _step(
+def _run_step(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -216,10 +213,10 @@ def _differentiate(
     return *(None if x is None else next(gradients) for x in inputs[:6]), *[None] * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
-_forward.register_fake(_forward_results)
-_backward.register_fake(_backward_results)
-_step_operator = torch.library.custom_op(
-    "lengthwise::recurrence_step", _step, mutates_args=["state"], device_types="cpu"
+_forward = operator(
+    "recurrence", _run_forward, _forward_results, remember=_remember, differentiate=_differentiate
 )
-_step_operator.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
+_backward = operator("recurrence_backward", _run_backward, _backward_results)
+_step = operator(
+    "recurrence_step", _run_step, lambda q, k, v, *_: v.new_empty(v.shape), mutates=["state"]
+)
