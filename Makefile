@@ -7,7 +7,8 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
 # Two threads, so that the kernels' threading is tested. They must not spin on a shared core.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 
-.PHONY: setup demo test test-triton sanitize neon install-check scale gpu-check gpu-builds lint format clean
+.PHONY: setup demo test test-triton sanitize neon install-check scale versions docs lint format clean
+.PHONY: has-gpu gpu-check gpu-check-rules gpu-check-ccq gpu-check-models gpu-check-speed gpu-builds
 
 setup: .venv/.built
 
@@ -38,7 +39,10 @@ test: setup
 	$(SHARING) $(BIN)/pytest $(WORKERS)
 
 test-triton: setup
-	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load tests/ops
+	$(SHARING) $(BIN)/pytest $(WORKERS) --triton --dist load tests/ops tests/gpu
+
+versions: setup
+	scripts/versions
 
 sanitize: setup
 	scripts/sanitize
@@ -52,16 +56,35 @@ install-check: setup
 scale: setup
 	$(BIN)/lengthwise bench --suite text
 
-# These two take the Python that is on the path, and neither build nor download anything.
-gpu-check:
+# These take the Python that is on the path, and neither build nor download anything. Each part of
+# gpu-check is a target of its own, for machines that limit the time of a command.
+ON_THE_PATH = PYTHONPATH=src:$$PYTHONPATH $(PYTHON)
+GPU_TESTS = $(ON_THE_PATH) -m pytest $(WORKERS) --triton --dist load
+
+gpu-check: gpu-check-rules gpu-check-ccq gpu-check-models gpu-check-speed
+
+has-gpu:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')"
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest $(WORKERS) --triton --dist load tests/ops
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m lengthwise bench --suite gpu --out runs/gpu-check
+
+gpu-check-rules: has-gpu
+	$(GPU_TESTS) tests/ops -k 'not ccq'
+
+gpu-check-ccq: has-gpu
+	$(GPU_TESTS) tests/ops -k ccq
+
+gpu-check-models: has-gpu
+	$(GPU_TESTS) tests/gpu
+
+gpu-check-speed: has-gpu
+	$(ON_THE_PATH) -m lengthwise bench --suite gpu --out runs/gpu-check
 
 gpu-builds:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m tests.ops.triton_builds
+	$(ON_THE_PATH) -m tests.ops.triton_builds
 
-lint: setup
+docs: setup
+	$(BIN)/mkdocs build --strict --quiet
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

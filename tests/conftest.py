@@ -69,9 +69,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except RuntimeError as error:
-        if re.search(
-            r"'triton' cannot run this: (\S+ is not installed|fla-core refuses)", str(error)
-        ):
+        if re.search(r"'triton' cannot run this: \S+ is not installed", str(error)):
             pytest.skip(str(error))
         raise
 

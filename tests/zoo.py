@@ -41,6 +41,16 @@ MIXERS = {
         "key_shift": True,
         "log_scale": True,
     },
+    "attention-imported": {
+        "mixer": "attention",
+        "num_heads": 2,
+        "rotary_dim": 4,
+        "rope_factors": [1, 3],
+        "rope_gain": 1.2,
+        "qkv_bias": True,
+        "qk_norm": "head",
+        "use_output_gate": True,
+    },
     "gated-deltanet": {"mixer": "gated_deltanet", "num_heads": 2},
     "gated-deltanet-ccq": {
         "mixer": "gated_deltanet",

@@ -30,6 +30,7 @@ jobs:
           - {os: ubuntu-24.04-arm, command: make test}
           - {os: ubuntu-24.04, command: make sanitize}
           - {os: ubuntu-24.04, command: make install-check}
+          - {os: ubuntu-24.04, command: make versions}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -1,6 +1,7 @@
 """What this machine has, and which precision is fastest on it."""
 
 import platform
+from contextlib import AbstractContextManager
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
@@ -14,9 +15,11 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 
 def pick_device(name: str) -> torch.device:
-    """The named device; "auto" is an accelerator if there is one."""
+    """The named device; "auto" is an accelerator if there is one, other than Apple's."""
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True)
+        # Nothing has been tested on MPS, and a Mac's processor has our NEON kernels.
+        return torch.device("cpu") if found is None or found.type == "mps" else found
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -41,6 +44,13 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """`torch.random.fork_rng` would start every GPU."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def device_name(device: torch.device) -> str:

@@ -1,9 +1,11 @@
 """A data set of several Parquet files, tokenised in parallel."""
 
+import io
 import json
 
 import pyarrow as pa
 import pytest
+from datasets.utils import file_utils
 from pyarrow import parquet
 
 from lengthwise import UserError
@@ -83,3 +85,19 @@ def test_json_lines_have_no_row_groups_and_are_read_too(tmp_path):
     (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in FILES[0]))
     _, training, validation = read(tmp_path)
     assert sorted(training + validation) == sorted(FILES[0])
+
+
+def test_a_parquet_file_is_opened_once_and_read_once(tmp_path, monkeypatch):
+    rows = [small.prose(n, 200) for n in range(200)]
+    parquet.write_table(pa.table({"text": rows}), file := tmp_path / "train-0.parquet", 10)
+    (part,), opened, sizes = hub.Dataset(name=str(tmp_path)).parts(), [], []
+
+    class Counted(io.FileIO):
+        def read(self, size=-1):
+            sizes.append(len(data := super().read(size)))
+            return data
+
+    monkeypatch.setattr(file_utils, "xopen", lambda *args: opened.append(args) or Counted(args[0]))
+    assert [piece.text for piece in part.pieces()] == rows
+    assert len(opened) == 1
+    assert 0.9 < sum(sizes) / file.stat().st_size < 1.25

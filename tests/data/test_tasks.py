@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -89,3 +90,15 @@ def test_only_the_keys_in_use_are_asked_for(length):
         for _, place in examples.answers:
             assert row[place - 1] in in_use
             assert row[place] == stored[row[place - 1]]
+
+
+def test_the_values_of_pairs_can_be_permutations():
+    task, elements = PairsTask(task="joint", group="S3"), list(permutations(range(3)))
+    for row in task.ask(RNG, 50, 9, 1).tokens.tolist():
+        places = (0, 1, 2)
+        for value in row[2:19:2]:
+            places = tuple(elements[value - pairs.FIRST_VALUE][place] for place in places)
+        assert row[19:21] == [pairs.MODULO, pairs.FIRST_VALUE + elements.index(places)]
+        assert min(row[1:19:2]) >= pairs.FIRST_VALUE + 6
+    with pytest.raises(ValueError, match="either a modulus or a group"):
+        PairsTask(task="joint", group="S3", modulus=6)

@@ -1,6 +1,9 @@
 """`from_transformers` gives the same function, or says why it cannot."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -119,10 +122,13 @@ def test_weights_that_do_not_fit_are_refused(llama, name, tensor, message):
 @torch.no_grad()
 def test_a_published_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError:
+    # The other tests keep the Hub switched off, and this process with them.
+    online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
+    files = ["config.json", "generation_config.json", "tokenizer*", "model.safetensors"]
+    code = f"import huggingface_hub as hub; hub.snapshot_download({name!r}, allow_patterns={files})"
+    if subprocess.run([sys.executable, "-c", code], env=online).returncode:
         pytest.skip(f"{name} cannot be downloaded")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ours, tokenizer = imported(name), transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The three longest rivers of Europe are", return_tensors="pt")
     zoo.close(ours(**prompt).logits, theirs(**prompt).logits)

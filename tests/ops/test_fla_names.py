@@ -40,7 +40,7 @@ def test_each_name_runs_its_rule(form, kind):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_keywords_mean_what_they_do_in_fla(form, kind):
-    from lengthwise.ops.backends.triton.fla_adapter import _ops
+    from lengthwise.ops.backends.triton.fla_adapter import load
 
     inputs, options = Problem(KINDS[kind], B=1, T=20, K=16, V=32).inputs, {"state_v_first": True}
     inputs["state"] = inputs["state"].mT.contiguous()
@@ -48,7 +48,7 @@ def test_the_keywords_mean_what_they_do_in_fla(form, kind):
         gate = {"A_log": torch.randn(2) - 3, "dt_bias": torch.randn(32 if kind == "kda" else 2)}
         options |= {**IN_KERNEL, **gate, "use_gate_in_kernel": True, "allow_neg_eigval": True}
     with torch.no_grad():
-        ours, theirs = (call(module, form, kind, inputs, **options) for module in (fla, _ops()))
+        ours, theirs = (call(module, form, kind, inputs, **options) for module in (fla, load()))
     for actual, expected in zip(ours, theirs, strict=True):
         assert_near(actual, expected.double())
 

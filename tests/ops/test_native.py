@@ -114,7 +114,7 @@ def test_python_threads_share_the_kernels(native):
 def test_without_the_extension_torch_runs_and_says_so_once():
     script = """
 import sys, torch
-for name in ("baseline", "neon"):
+for name in ("baseline", "neon", "avx2", "avx512"):
     sys.modules["lengthwise.ops.backends.native._kernels_" + name] = None
 from lengthwise import ops
 x = torch.ones(1, 3, 1, 1)

@@ -60,7 +60,6 @@ def test_triton_is_the_default_on_cuda_only(gpu):
     ("machine", "K", "reason", "ours_run"),
     [
         ({"missing": "fla"}, 128, "fla-core is not installed", True),
-        ({"triton": "3.6.0"}, 128, "Hopper with Triton 3.6.0", True),
         ({}, 320, "at most 256 key channels", True),
         ({"missing": "triton"}, 128, "Triton is not installed", False),
         ({"capability": 7}, 128, "from Ampere on", False),
@@ -78,10 +77,26 @@ def test_an_op_that_cannot_run_falls_back_and_says_why_once(gpu, machine, K, rea
         chunked("triton", q)
 
 
-def test_an_old_triton_on_hopper_stops_only_the_backward_of_a_scalar_gate(gpu):
+def test_an_old_triton_on_hopper_keeps_every_rule_on_the_gpus_kernels(gpu):
     gpu(triton="3.6.0")
-    assert chunked(None, tensor(requires_grad=False)) is kernels
-    assert chunked(None, tensor(), per_head=False) is kernels
+    assert chunked(None, tensor()) is chunked(None, tensor(), per_head=False) is kernels
+
+
+@pytest.mark.parametrize(
+    ("triton", "K", "V", "dtype", "suits"),
+    [
+        ("3.7.1", 64, 32, torch.bfloat16, True),
+        ("3.6.0", 64, 32, torch.bfloat16, False),
+        ("3.7.1", 32, 64, torch.bfloat16, False),
+        ("3.7.1", 64, 16, torch.bfloat16, False),
+        ("3.7.1", 65, 64, torch.bfloat16, False),
+        ("3.7.1", 7, 7, torch.float32, True),
+    ],
+)
+def test_a_decay_by_head_avoids_the_kernel_that_is_unsound(gpu, triton, K, V, dtype, suits):
+    gpu(triton=triton)
+    q, v = tensor(K=K, dtype=dtype), tensor(K=V, dtype=dtype)
+    assert support.suits_simple_gla(GLA(q=q, k=q, v=v, g=tensor(K=1))) == suits
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="It needs a machine without a GPU.")

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from lengthwise import LengthwiseConfig, LengthwiseForCausalLM, jobs, presets
+from lengthwise import LengthwiseConfig, LengthwiseForCausalLM, UserError, jobs, presets
 from lengthwise.models.layers import blocks
-from lengthwise.recipe.loading import load
+from lengthwise.models.mixers import MIXERS
+from lengthwise.recipe.loading import Overrides, load, members
 from lengthwise.recipe.lookup import arms
 from lengthwise.runs import metrics
 
@@ -70,3 +71,26 @@ def test_a_tiny_preset_learns(name, corpus, tmp_path):
 def test_the_models_have_the_parameters_that_the_authors_state(arm, sizes):
     found = [millions(f"{name}:{arm}") for name in ("ccq-500m", "ccq-1.3b")]
     assert found == pytest.approx(sizes, abs=0.06)
+
+
+def test_mixers_has_every_mixer_and_takes_another_in_one_line(tmp_path):
+    layers = (load(f"mixers:{arm}").model.layers for arm in arms("mixers"))
+    assert {entry["mixer"] for stack in layers for entry in stack} == set(MIXERS.ours)
+    (mine := tmp_path / "mine.yaml").write_text(
+        "extends: mixers\nstudy: {arms: {mine: {model.layers: [{mixer: lstm}]}}}"
+    )
+    runs = members(mine, ["mine"], Overrides())
+    tasks = ["mqar", "parity", "s3", "s5", "flip-flop", "state-recall"]
+    assert {(run.arm, run.study.baseline) for run in runs} == {
+        (f"{task}.mine", f"{task}.gated-deltanet") for task in tasks
+    }
+    assert {run.data.group for run in runs if run.data.task == "word_problem"} == {"S3", "S5"}
+    assert {run.arm[:3] for run in members(mine, ["s5.*"], Overrides())} == {"s5."}
+
+
+def test_a_task_and_an_arm_may_not_set_the_same_thing(tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text(
+        "extends: mixers\nstudy: {arms: {mine: {train.steps: 5}}}"
+    )
+    with pytest.raises(UserError, match=r"the arm mine both set train\.steps"):
+        members(mine, [], Overrides())

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lengthwise import UserError
+from lengthwise import UserError, jobs
 from lengthwise.data.batches import Batch
 from lengthwise.recipe.train_section import OptimizerSettings, Schedule, TrainSettings
 from lengthwise.tokens import IGNORE
 from lengthwise.train.loop import Trainer
 from lengthwise.train.muon import Muon, orthogonalize
 from lengthwise.train.optimizer import Optimizer, select
-from tests import zoo
+from tests import small, zoo
 
 
 def uneven_batch():
@@ -142,3 +142,18 @@ def test_a_scaled_rate_moves_its_part_further_and_decays_it_no_faster():
         part.grad = torch.ones_like(part)
     Optimizer(model, settings, torch.float32).step({"lr": 0.01})
     zoo.close(parts, [0.995 * before[0] - 0.1, 0.995 * before[1] - 0.01], 1e-6)
+
+
+def test_a_phase_can_give_a_part_another_rate(tmp_path):
+    recipe = small.write_recipe(tmp_path / "pairs.yaml", small.PAIRS)
+
+    def trained(name, scale, in_the_phase):
+        phases = [{"name": "main", "lr_scale": in_the_phase}]
+        changes = {"train.optimizer.lr_scale": scale, "train.phases": phases, "eval.lengths": []}
+        run = jobs.train(recipe, out=tmp_path / name, changes=changes)
+        return (run / "model" / "model.safetensors").read_bytes()
+
+    slow, fast = {"attention": 0.1}, {"attention": 0.5}
+    assert trained("a", slow, fast) == trained("b", fast, {}) != trained("c", slow, {})
+    with pytest.raises(UserError, match="must name it too"):
+        trained("d", {}, fast)

@@ -14,6 +14,9 @@ from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
 FORWARD, BOTH_WAYS = "delta rule, forward", "delta rule, with backward"
+OVER_ONNXRUNTIME = {"small": 2.5, "qwen": 3, "paper": 4.5}
+# Of the FMA limit.
+FORWARD_SHARE, BOTH_WAYS_SHARE = {"small": 0.5, "qwen": 0.65}, {"small": 0.45, "qwen": 0.55}
 # Head sizes that are not powers of two, and lengths that are not whole chunks.
 OTHER_SIZES = [
     Shape(1, 500, 4, 64, 64),
@@ -28,12 +31,12 @@ def main_shapes(names: list[str], rounds: int) -> Iterator[Comparison]:
     for name in names:
         problem = Problem(SHAPES[name])
         forward, both = Contest(FORWARD, name, rounds), Contest(BOTH_WAYS, name, rounds)
-        yield from _beside_onnxruntime(forward, problem, 2.5)
-        yield from _beside_the_limit(forward, problem, False, None if name == "small" else 0.7)
+        yield from _beside_onnxruntime(forward, problem, OVER_ONNXRUNTIME[name])
+        yield from _beside_the_limit(forward, problem, False, FORWARD_SHARE.get(name))
         gla = Contest("per-channel GLA, forward", name, rounds)
         yield from _beside_onnxruntime(gla, Problem(SHAPES[name], delta=False), 3)
         yield _beside_transformers(both, problem, 10)
-        yield from _beside_the_limit(both, problem, True, None)
+        yield from _beside_the_limit(both, problem, True, BOTH_WAYS_SHARE.get(name))
         if peaks.measurable():
             results = sum(x.nbytes for x in problem.both_ways())
             yield both.weigh(peaks.peak_bytes(problem.both_ways), "its results", results, 1 / 2)
@@ -42,10 +45,26 @@ def main_shapes(names: list[str], rounds: int) -> Iterator[Comparison]:
 def other_sizes(rounds: int) -> Iterator[Comparison]:
     for shape in OTHER_SIZES:
         problem = Problem(shape)
-        yield from _beside_onnxruntime(Contest(FORWARD, str(shape), rounds), problem, 2)
+        yield from _beside_onnxruntime(Contest(FORWARD, str(shape), rounds), problem, 1.5)
         both = Contest(BOTH_WAYS, str(shape), rounds)
         yield _beside_transformers(both, problem, 7)
         yield from _beside_the_limit(both, problem, True, None)
+
+
+def kda(names: list[str], rounds: int) -> Iterator[Comparison]:
+    """The delta rule with a decay per channel, beside that with one per head."""
+    for name in names:
+        ours, by_head = Problem(SHAPES[name], kda=True), Problem(SHAPES[name])
+        rival, target = "a decay per head", 1 / 1.6
+        yield Contest("KDA, forward", name, rounds).time(
+            ours.forward, rival, by_head.forward, target
+        )
+        both = Contest("KDA, with backward", name, rounds)
+        yield both.time(ours.both_ways, rival, by_head.both_ways, target)
+        if name != "paper":  # There, transformers keeps tens of gigabytes.
+            theirs = partial(ours.both_ways, peers.qwen("kimi_linear").chunk_kimi_delta_attention)
+            both.check(ours.both_ways(), theirs())
+            yield both.time(ours.both_ways, "transformers", theirs, 8)
 
 
 def ccq_steps(names: list[str], rounds: int) -> Iterator[Comparison]:

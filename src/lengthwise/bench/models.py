@@ -1,30 +1,49 @@
 """Whole models beside transformers', in fp32. Both sides have the allocator that `train` sets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
 import torch
+import transformers
 
 from lengthwise import allocator
 from lengthwise.bench import peers, workloads
-from lengthwise.bench.timing import Contest, fma_loop
+from lengthwise.bench.timing import Contest, Work, fma_loop
 from lengthwise.models import speed_up
 from lengthwise.nn import GatedDeltaNet
 from lengthwise.nn.basics import SwiGLU
 from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
-# A sixth of Qwen3.5-0.8B: four of its 24 layers, and that share of its vocabulary.
-QWEN_SIXTH = {
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "vocab_size": 248_320 // 6,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
+# Two layers of each, at the sizes of a published model. The vocabulary is cut down to match.
+SHORTENED = {"num_hidden_layers": 2, "vocab_size": 8192, "tie_word_embeddings": True}
+LINEAR_ONLY = {**SHORTENED, "layer_types": ["linear_attention"] * 2}
+FOREIGN: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5-0.8B": (
+        "Qwen3_5ForCausalLM",
+        {
+            **LINEAR_ONLY,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "linear_num_value_heads": 16,
+        },
+    ),
+    "Mamba2-370M": (
+        "Mamba2ForCausalLM",
+        {**SHORTENED, "hidden_size": 1024, "num_heads": 32, "n_groups": 1},
+    ),
+    "Kimi Linear": (
+        "KimiLinearForCausalLM",
+        {**LINEAR_ONLY, "mlp_layer_types": ["dense"] * 2, "pad_token_id": 0},
+    ),
 }
-QWEN_TOKENS = 1024
+WORKLOADS: dict[str, Callable[[Any], Work]] = {
+    "prefill of 512 tokens": lambda model: workloads.prefill(model, 512),
+    "training on 512 tokens": lambda model: workloads.training(model, 1, 512),
+    "decoding at batch 1": lambda model: workloads.decoding(model, 1),
+    "decoding at batch 8": lambda model: workloads.decoding(model, 8),
+}
 TINY_BATCH, TINY_LENGTH = 8, 512
 
 
@@ -69,22 +88,14 @@ def _without_shortcuts(model: Any) -> Any:
 
 
 def sped_up(rounds: int) -> Iterator[Comparison]:
+    """One model of each recurrence, with random weights."""
     allocator.keep_freed_memory()
-    layer_types = ["linear_attention"] * 3 + ["full_attention"]
-    stock = peers.qwen_model(layer_types, 16, 128, **QWEN_SIXTH)
-    models = speed_up(deepcopy(stock)), stock
-    ids = workloads.tokens(stock, 1, 100)
-    with torch.no_grad():
-        Contest("speed_up", "its logits", rounds).check(*([model(ids).logits] for model in models))
-    for work, shape, build in (
-        ("prefill", f"{QWEN_TOKENS:,} tokens", lambda m: workloads.prefill(m, QWEN_TOKENS)),
-        (
-            "training step",
-            f"{QWEN_TOKENS:,} tokens",
-            lambda m: workloads.training(m, 1, QWEN_TOKENS),
-        ),
-        ("decoding step", "batch 1", lambda m: workloads.decoding(m, 1)),
-        ("decoding step", "batch 8", lambda m: workloads.decoding(m, 8)),
-    ):
-        own, other = map(build, models)
-        yield Contest(f"speed_up, {work}", shape, rounds).time(own, "transformers", other)
+    for name, (class_name, sizes) in FOREIGN.items():
+        kind = getattr(transformers, class_name)
+        stock = kind(kind.config_class(**sizes))
+        models, ids = (speed_up(deepcopy(stock)), stock), workloads.tokens(stock, 1, 100)
+        with torch.no_grad():
+            Contest("speed_up", name, rounds).check(*([model(ids).logits] for model in models))
+        for work, build in WORKLOADS.items():
+            own, other = map(build, models)
+            yield Contest(f"speed_up, {work}", name, rounds).time(own, "transformers", other)

@@ -32,13 +32,16 @@ SHAPES = {
 
 
 class Problem:
-    """[q, k, v, g, beta] for the delta rule, or [q, k, v, g] for GLA with a decay per channel."""
+    """[q, k, v, g, beta] for the delta rule, or [q, k, v, g] for GLA with a decay per channel.
 
-    def __init__(self, shape: Shape, delta: bool = True) -> None:
+    `kda` gives the delta rule a decay per channel too.
+    """
+
+    def __init__(self, shape: Shape, delta: bool = True, kda: bool = False) -> None:
         B, T, H, K, V = self.shape = shape
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
         q, k = (F.normalize(draw(B, T, H, K), dim=-1) for _ in range(2))
-        g = F.logsigmoid((draw(B, T, H) if delta else draw(B, T, H, K)) + 4)
+        g = F.logsigmoid((draw(B, T, H) if delta and not kda else draw(B, T, H, K)) + 4)
         self.inputs = [q, k, draw(B, T, H, V), g, *[draw(B, T, H).sigmoid()] * delta]
         self.d_output = draw(B, T, H, V)
         self.op: Op = ops.gated_delta_rule if delta else ops.gla

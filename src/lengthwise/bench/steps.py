@@ -30,7 +30,7 @@ def compare(rounds: int) -> Iterator[Comparison]:
             ops.gated_delta_rule_step(ops.ccq_step(q, k, beta, own), k, v, g, beta, state)
 
     contest = Contest("delta rule, one step", where, rounds)
-    yield contest.time(step, "a bare pass", lambda: [state.neg_() for state in states], 1 / 1.2)
+    yield contest.time(step, "a bare pass", lambda: [state.neg_() for state in states], 0.85)
     if onnx_runtime.installed():
         peer = onnx_runtime.LinearAttention(H, delta=True)
         calls = [peer.bind(inputs, copy, copy) for copy in map(torch.clone, states)]

@@ -83,6 +83,7 @@ def _suites(shapes: list[str]) -> dict[str, Suite]:
     return {
         "ops": partial(kernels.main_shapes, shapes),
         "sizes": kernels.other_sizes,
+        "kda": partial(kernels.kda, shapes),
         "ccq-steps": partial(kernels.ccq_steps, shapes),
         "step": steps.compare,
         "threads": scaling.threads,

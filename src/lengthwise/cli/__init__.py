@@ -1,6 +1,5 @@
 """The command line: parse, call a job, print."""
 
-import atexit
 import gc
 import signal
 import sys
@@ -16,7 +15,6 @@ def main() -> None:
     """Exits with 2 for a mistake in the request, with 1 for other failures, and 130 if stopped."""
     # Importing torch makes millions of lasting objects, which the collector would visit many times.
     gc.set_threshold(COLLECT_AFTER)
-    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="lengthwise")

@@ -134,6 +134,21 @@ def study(
     )
 
 
+@app.command(context_settings=AFTER_A_GLOB)
+def prepare(
+    context: typer.Context,
+    recipe: Recipe,
+    data: Data = None,
+    changes: Changes = None,
+    imports: Imports = None,
+) -> None:
+    """Tokenise a recipe's text ahead of training. It needs no GPU."""
+    note(f"Preparing the text of {recipe}.")
+    data = with_rest(data, context.args)
+    lines = jobs.prepare(recipe, data=data, changes=parse_changes(changes), imports=imports or ())
+    print("\n".join(lines))
+
+
 @app.command("eval")
 def evaluate(
     model: Annotated[
@@ -253,7 +268,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         Option(
-            help="ops, sizes, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, "
+            help="ops, sizes, kda, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, "
             "ccq-steps, all of those, or gpu. Repeatable. Default: ops, step and lm-tiny."
         ),
     ] = None,

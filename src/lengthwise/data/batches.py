@@ -41,13 +41,14 @@ class Batch:
         arguments = {"input_ids": self.inputs, "targets": self.targets}
         if self.weights is not None:
             arguments["target_weights"] = self.weights
+        arguments = {name: x.to(device) for name, x in arguments.items()}
         if self.starts is not None and self.starts[:, 1:].any():
             starts = self.starts.clone()
             starts[:, 0] = True
             offsets = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
             arguments = {name: x.reshape(1, -1) for name, x in arguments.items()}
-            arguments["cu_seqlens"] = offsets
-        return {name: x.to(device) for name, x in arguments.items()}
+            arguments["cu_seqlens"] = offsets  # They stay on the host, which plans the kernels.
+        return arguments
 
 
 def rows_of_rank(total: int, rank: int, ranks: int) -> Tensor:

@@ -93,7 +93,11 @@ def continue_text(
         stream(prompt)
     sampled = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
 
-    with options.applied(model), hardware.autocast(model.device, dtype), torch.random.fork_rng():
+    with (
+        options.applied(model),
+        hardware.autocast(model.device, dtype),
+        hardware.forked_rng(model.device),
+    ):
         torch.manual_seed(torch.seed() if sampling.seed is None else sampling.seed)
         tokens = reader.generate(
             tokens,

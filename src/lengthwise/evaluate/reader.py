@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from lengthwise.data.text.documents import LONGEST_PIECE, cut
 from lengthwise.data.text.tokenizer import Encoder
 from lengthwise.errors import UserError
-from lengthwise.evaluate.streaming import PIECE, TOKENS_PER_CALL, rows_per_call
+from lengthwise.evaluate.streaming import TOKENS_PER_CALL, piece, rows_per_call
 from lengthwise.models import LengthwiseCache, LengthwiseForCausalLM
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.models.loss import rows_per_block
@@ -146,9 +146,9 @@ class Reader:
             part = self.model.base_model if self._head_is_last else self.model
             yield slice(None), part(inputs, use_cache=False)[0]
             return
-        cache = LengthwiseCache()
-        for first in range(0, inputs.shape[1], PIECE):
-            columns = slice(first, first + PIECE)
+        cache, size = LengthwiseCache(), piece(inputs.device)
+        for first in range(0, inputs.shape[1], size):
+            columns = slice(first, first + size)
             if self._head_is_last:
                 yield columns, self.model.model(inputs[:, columns], cache=cache).last_hidden_state
             else:

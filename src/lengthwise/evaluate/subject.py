@@ -29,7 +29,14 @@ def scoring_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def open_model(source: str, options: Options) -> tuple[Any, torch.dtype]:
-    return prepare(load_causal_lm(source), options)
+    return prepare(load(source, options), options)
+
+
+def load(source: str, options: Options) -> Any:
+    """Where the products are in bf16 on a GPU, another library's model keeps its own dtype."""
+    device = hardware.pick_device(options.device)
+    halved = device.type != "cpu" and scoring_dtype(options.precision, device) == torch.bfloat16
+    return load_causal_lm(source, foreign_dtype="auto" if halved else torch.float32)
 
 
 def prepare(model: Any, options: Options) -> tuple[Any, torch.dtype]:
@@ -40,12 +47,23 @@ def prepare(model: Any, options: Options) -> tuple[Any, torch.dtype]:
     device = hardware.pick_device(options.device)
     if (options.condition or options.backend) and model.config.model_type in FAMILIES:
         model = as_ours(model)
-    model = model.to(device, torch.float32)
+    dtype = scoring_dtype(options.precision, device)
+    if dtype != torch.float32 and device.type != "cpu":
+        round_products(model, dtype)
+    model = model.to(device)
     if isinstance(model, LengthwiseForCausalLM):
         model.set_backend(options.backend)
     elif options.backend is not None:
         raise UserError("backend can be set only on a Lengthwise model.")
-    return model, scoring_dtype(options.precision, device)
+    return model, dtype
+
+
+def round_products(model: Any, dtype: torch.dtype) -> None:
+    """Round the linear layers once. In inference mode, autocast would do it for every token."""
+    embeddings = model.get_input_embeddings().weight
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and module.weight is not embeddings:
+            module.to(dtype)
 
 
 def describe(model: Any, dtype: torch.dtype, backend: str | None) -> dict[str, Any]:

@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from lengthwise.jobs.generation import generate
     from lengthwise.jobs.machine import info
     from lengthwise.jobs.measuring import bench
+    from lengthwise.jobs.preparing import prepare
     from lengthwise.jobs.reporting import report
     from lengthwise.jobs.studies import demo, study
     from lengthwise.jobs.training import train
 
-__all__ = ["bench", "demo", "evaluate", "generate", "info", "report", "study", "train"]
+__all__ = ["bench", "demo", "evaluate", "generate", "info", "prepare", "report", "study", "train"]
 
 _MODULES = {
     "bench": "measuring",
@@ -20,6 +21,7 @@ _MODULES = {
     "evaluate": "evaluation",
     "generate": "generation",
     "info": "machine",
+    "prepare": "preparing",
     "report": "reporting",
     "study": "studies",
     "train": "training",

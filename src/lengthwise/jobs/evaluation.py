@@ -12,7 +12,7 @@ from lengthwise.evaluate.options import split_changes
 from lengthwise.extensions import import_files
 from lengthwise.files import PathLike, absolute, path_list
 from lengthwise.jobs.flags import speaks_in_flags
-from lengthwise.models.saved import load_causal_lm, locate
+from lengthwise.models.saved import locate
 from lengthwise.recipe.eval_section import EvalSettings
 from lengthwise.recipe.loading import load_stored
 from lengthwise.runs.folder import RunFolder
@@ -77,7 +77,7 @@ def _score(
     recipe = run and load_stored(run)
     options, task_settings = split_changes(changes, recipe.data if recipe else None)
 
-    net = load_causal_lm(source)
+    net = subject.load(source, options)
     weights = subject.digest(net)  # before any import, which leaves it the same model
     net, dtype = subject.prepare(net, options)
     request = corpora.request(

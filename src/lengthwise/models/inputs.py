@@ -56,7 +56,9 @@ def token_mask(attention_mask: Tensor | None, x: Tensor, past: int) -> Tensor | 
             f"{length} new tokens, got {list(attention_mask.shape)}"
         )
     mask = attention_mask[:, -length:].bool()
-    return None if not torch.compiler.is_compiling() and mask.all() else mask
+    # A decoded token must not make the host wait for another device.
+    may_look = (mask.is_cpu or length > 1) and not torch.compiler.is_compiling()
+    return None if may_look and mask.all() else mask
 
 
 def packed_offsets(position_ids: Tensor | None, x: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -64,7 +66,7 @@ def packed_offsets(position_ids: Tensor | None, x: Tensor, mask: Tensor | None) 
 
     Positions mean nothing else here: each mixer counts its own.
     """
-    if position_ids is None:
+    if position_ids is None or x.shape[1] == 1:
         return None
     batch, length = x.shape[:2]
     restarts = position_ids[:, -length:].expand(batch, length) == 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lengthwise.ops.backends.dispatch import BackendName
 from lengthwise.ops.layers import add_product, cross_entropy, linear
+from lengthwise.ops.packing import on_device
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 from lengthwise.tokens import IGNORE
 from lengthwise.torch_private import is_transformed
@@ -32,7 +33,7 @@ def next_token_targets(labels: Tensor, mask: Tensor | None, cu_seqlens: Tensor |
         )
     if cu_seqlens is None:
         return targets
-    ends = cu_seqlens[1:].to(labels.device, torch.int64)
+    ends = on_device(cu_seqlens, labels.device)[1:]
     own_end = ends[torch.bucketize(torch.arange(length, device=labels.device), ends, right=True)]
     return targets.masked_fill(following >= own_end, IGNORE)
 
@@ -51,12 +52,15 @@ def summed_loss(
     """
     hidden, targets, shares = hidden.flatten(0, -2), targets.flatten(), shares.flatten()
     copied = None if copied is None else copied.flatten()
-    if not torch.compiler.is_compiling() and not (scored := targets != IGNORE).all():
+    # On another device, the host would have to wait in order to learn which rows to leave out.
+    may_look = hidden.is_cpu and not torch.compiler.is_compiling()
+    if may_look and not (scored := targets != IGNORE).all():
         hidden, targets, shares = hidden[scored], targets[scored], shares[scored]
         copied = None if copied is None else copied[scored]
     targets = targets.masked_fill(targets == IGNORE, 0)  # Their shares are zero.
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if cast else weight.dtype
     track = torch.is_grad_enabled()
     with no_autocast(hidden):
         if not torch.compiler.is_compiling() and is_transformed():

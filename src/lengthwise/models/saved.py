@@ -39,7 +39,9 @@ def load_model(source: str) -> LengthwiseForCausalLM:
     return model
 
 
-def load_causal_lm(source: str, only_ours: bool = False) -> Any:
+def load_causal_lm(
+    source: str, only_ours: bool = False, foreign_dtype: torch.dtype | str = torch.float32
+) -> Any:
     """A model of ours or FLA's, or any causal LM of transformers. No code is taken from the Hub."""
     logging.disable_progress_bar()
     if (base := adapters.base_of(source)) is not None:
@@ -58,7 +60,10 @@ def load_causal_lm(source: str, only_ours: bool = False) -> Any:
                 f"models, these can be imported: {', '.join(FAMILIES)}."
             )
         loaded: Any = _loader(kind).from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            source,
+            dtype=torch.float32 if ours else foreign_dtype,
+            output_loading_info=True,
+            trust_remote_code=False,
         )
     except UserError:
         raise

@@ -1,7 +1,7 @@
 """Causal softmax attention. Shapes: N sequences, S earlier tokens, H heads, K head size."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import itemgetter
@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lengthwise.nn import pages, ring
 from lengthwise.nn.basics import RMSNorm, split_heads
@@ -23,6 +24,7 @@ from lengthwise.nn.mixer import (
     require_choice,
     require_positive,
 )
+from lengthwise.nn.packed import Documents
 from lengthwise.nn.pages import Page, Pages
 from lengthwise.nn.projections import project, projection, start_of
 from lengthwise.nn.rotary import Rotary
@@ -30,7 +32,8 @@ from lengthwise.nn.shortcuts import bypassable, is_plain
 from lengthwise.nn.states import map_tensors
 from lengthwise.nn.suffix import SuffixMatch
 from lengthwise.ops.backends.dispatch import HasBackend
-from lengthwise.ops.packing import keep
+from lengthwise.ops.history import over_history
+from lengthwise.ops.packing import Layout, keep
 from lengthwise.ops.precision import no_autocast, state_dtype, widen
 
 # Up to this many keys, a CPU trains attention in fp32: its bf16 backward pass is up to 5× slower.
@@ -197,6 +200,8 @@ class Attention(Mixer[AttentionState], HasBackend):
         heads = self._project(x)
         if call.cu_seqlens is None:
             o, state = self._attend(heads, call.mask, state, may_overwrite(call))
+        elif state is None and call.mask is None:
+            o, state = self._attend_documents(heads, Documents(call.cu_seqlens, x.device))
         else:
             o, state = self._attend_packed(heads, call.mask, state, call.cu_seqlens.tolist())
         o = o.flatten(-2)
@@ -258,22 +263,32 @@ class Attention(Mixer[AttentionState], HasBackend):
         )
 
     def _finish(
-        self, heads: _Heads, mask: Tensor | None, state: AttentionState | None
+        self,
+        heads: _Heads,
+        mask: Tensor | None,
+        state: AttentionState | None,
+        packed: Documents | None = None,
     ) -> tuple[Tensor, Page, Tensor, AttentionState]:
         """The queries, [N, H, T, K], the keys with their values, and their positions, [N, T].
 
         The state that comes with them has yet to be given those keys.
         """
         q, k, dtype = heads.q, heads.k, heads.v.dtype
-        real = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else mask
-        count = real.sum(1) if state is None else state.count + real.sum(1)
-        positions = F.relu(real.cumsum(1) - 1 + (0 if state is None else state.count[:, None]))
+        offsets = None if packed is None else packed.cu_seqlens
+        if packed is None:
+            real = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else mask
+            count = real.sum(1) if state is None else state.count + real.sum(1)
+            positions = F.relu(real.cumsum(1) - 1 + (0 if state is None else state.count[:, None]))
+        else:
+            count, positions = packed.offsets.diff(), packed.positions[None]
         shifted = suffix = None
         if self.suffix is not None:
-            q, previous, suffix = self.suffix(q, None if state is None else state.suffix, mask)
+            history = None if state is None else state.suffix
+            q, previous, suffix = self.suffix(q, history, mask, offsets)
             k = OWN_KEY_SHARE * k + previous[:, :, :: self.num_heads // self.num_kv_heads]
         if heads.shift is not None:
-            added, shifted = _delay(heads.shift, None if state is None else state.shifted, mask)
+            carried = None if state is None else state.shifted
+            added, shifted = _delay(heads.shift, carried, Layout(mask, offsets))
             k = k + added
         if self.key_norm:
             k = F.rms_norm(widen(k), k.shape[-1:], eps=KEY_EPS)
@@ -364,7 +379,7 @@ class Attention(Mixer[AttentionState], HasBackend):
     ) -> Tensor:
         wide = q.is_cpu and seen.size <= SHORT and any(x.requires_grad for x in (q, *seen))
         queries, keys, values = map(widen, (q, *seen)) if wide else (q, *seen)
-        with no_autocast(q) if wide else nullcontext():
+        with no_autocast(q) if wide else _without_cudnn(q):
             return F.scaled_dot_product_attention(
                 queries,
                 keys,
@@ -375,10 +390,21 @@ class Attention(Mixer[AttentionState], HasBackend):
                 enable_gqa=self.num_kv_heads != self.num_heads,
             )
 
+    def _attend_documents(self, heads: _Heads, packed: Documents) -> tuple[Tensor, AttentionState]:
+        q, new, _, after = self._finish(heads, None, None, packed)
+        o = packed.attend(q, new, self._scale, self._span, self._softmax)
+        rows, real = packed.rows(new)
+        if self.window is None:
+            stored = Pages((rows,), real)
+        else:
+            kept = ring.empty(rows, self.window)
+            stored = Pages((ring.written(kept, rows, torch.zeros_like(after.count), real),), None)
+        return o.transpose(1, 2).to(q.dtype), replace(after, stored=stored)
+
     def _attend_packed(
         self, heads: _Heads, mask: Tensor | None, state: AttentionState | None, offsets: list[int]
     ) -> tuple[Tensor, AttentionState]:
-        """One sequence at a time, so that the cost is that of the blocks on the diagonal."""
+        """Documents that have pads or go on from a state are taken one at a time."""
         outputs, ends = [], []
         for n, (start, end) in enumerate(pairwise(offsets)):
             own = map_tensors(itemgetter(slice(n, n + 1)), state)
@@ -394,17 +420,20 @@ class Attention(Mixer[AttentionState], HasBackend):
         return torch.cat(outputs, 1), replace(stacked, stored=stored)
 
 
+def _without_cudnn(q: Tensor) -> AbstractContextManager[object]:
+    """It builds a plan for each new shape, which takes longer than the attention does."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if q.is_cuda else nullcontext()
+
+
 def _normalised(x: Tensor, norm: RMSNorm) -> Tensor:
     """Each run of as many channels as the norm has."""
     y: Tensor = norm(split_heads(x, x.shape[-1] // len(norm.weight)))
     return y.flatten(-2)
 
 
-def _delay(x: Tensor, carried: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _delay(x: Tensor, carried: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
     """x, [B, T, H, K], at the real token before each one, and at the last real token."""
-    first = x.new_zeros(len(x), *x.shape[2:]) if carried is None else carried.to(x)
-    rows = torch.cat([first[:, None], x], 1)
-    if mask is not None:
-        places = F.pad(mask, (1, 0)) * torch.arange(rows.shape[1], device=x.device)
-        rows = rows.take_along_dim(places.cummax(1).values[:, :, None, None], 1)
-    return rows[:, :-1], rows[:, -1].clone()
+    history = None if carried is None else carried.flatten(1)[:, None]
+    before, last = over_history(lambda rows: rows[:, :-1], x.flatten(2), history, 1, layout)
+    return before.unflatten(2, x.shape[2:]), last[:, 0].unflatten(1, x.shape[2:])

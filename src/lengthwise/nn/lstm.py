@@ -58,6 +58,9 @@ class LSTM(Mixer[LSTMState]):
 
     def _run(self, x: Tensor, input_weight: Tensor, start: Tensors) -> tuple[Tensor, Tensors]:
         weights = [input_weight, *map(widen, (self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0))]
+        if x.is_cuda:  # cuDNN wants the four in one piece of memory.
+            parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
+            weights = [part.view_as(w) for part, w in zip(parts, weights, strict=True)]
         y, hidden, cell = torch.lstm(
             x,
             [part[None].contiguous() for part in start],

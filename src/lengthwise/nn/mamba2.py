@@ -14,6 +14,7 @@ from lengthwise.nn.decay import reset_decay
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_positive
 from lengthwise.nn.projections import project, projection
+from lengthwise.ops.layers import swiglu
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import GLA
 
@@ -86,6 +87,7 @@ class Mamba2(LinearMixer):
         C, moments = self.clean(C, B, state, call)
         y, memory = self.recall(GLA(q=C, k=B, v=v, g=g[..., None]), state, call, scale=1.0)
 
-        y = (widen(y) + self.D[:, None] * x).flatten(-2) * F.silu(widen(gate))
-        y = project(self.out_proj, self.norm(y).to(x.dtype), self.backend)
+        y = torch.addcmul(y, self.D[:, None], x).to(x.dtype).flatten(-2)
+        y = swiglu(gate, y, self.backend)
+        y = project(self.out_proj, self.norm(y), self.backend)
         return y, LinearState(memory, histories, moments)

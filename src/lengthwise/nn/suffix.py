@@ -32,11 +32,11 @@ class SuffixMatch(nn.Module):
         self.gain.copy_(FIRST_GAIN * FADE ** distances[:, None, None])
 
     def forward(
-        self, q: Tensor, history: Tensor | None, mask: Tensor | None
+        self, q: Tensor, history: Tensor | None, mask: Tensor | None, offsets: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """For q, [B, T, H, K]: u at each token, u at the real token before it, and the history."""
         rows, taps = widen(q).flatten(2), len(self.gain)
-        both, history = over_history(self._slide, rows, history, taps, Layout(mask, None))
+        both, history = over_history(self._slide, rows, history, taps, Layout(mask, offsets))
         return both[:, :, 1], both[:, :, 0], history
 
     def _slide(self, rows: Tensor) -> Tensor:

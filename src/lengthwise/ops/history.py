@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lengthwise.ops.packing import Layout, count_sequences, real_lengths
+from lengthwise.ops.packing import Layout, count_sequences, keep, on_device, real_lengths
 
 
 def over_history(
@@ -27,6 +28,15 @@ def over_history(
     return y.unflatten(0, x.shape[:2]), stream[latest]
 
 
+def latest_tokens(x: Tensor, past: int, cu_seqlens: Tensor | None) -> Tensor:
+    """The new histories of sequences that start afresh and have no pads."""
+    if cu_seqlens is None:
+        return F.pad(x[:, max(0, x.shape[1] - past) :], (0, 0, max(0, past - x.shape[1]), 0))
+    offsets = on_device(cu_seqlens, x.device)
+    index = offsets[1:, None] + torch.arange(-past, 0, device=x.device)
+    return keep(x[0, index.clamp(min=0)], index >= offsets[:-1, None])
+
+
 def _compact(x: Tensor, history: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     """Lay out each sequence's history and then its real tokens in one stream.
 
@@ -37,7 +47,7 @@ def _compact(x: Tensor, history: Tensor, layout: Layout) -> tuple[Tensor, Tensor
     if layout.cu_seqlens is None:
         sequence = flat // length
     else:
-        sequence = torch.bucketize(flat, layout.cu_seqlens[1:].to(flat), right=True)
+        sequence = torch.bucketize(flat, on_device(layout.cu_seqlens, x.device)[1:], right=True)
     real = torch.ones_like(flat, dtype=torch.bool) if layout.mask is None else layout.mask.flatten()
     spare = batch * length + sequences * past  # masked tokens go here, after all that is read
     tokens = torch.where(real, real.cumsum(0) - 1 + (sequence + 1) * past, spare)

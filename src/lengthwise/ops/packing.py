@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from lengthwise.torch_private import is_traced, is_transformed
 
 
 class Layout(NamedTuple):
@@ -27,6 +30,22 @@ def keep(x: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
 
 
+def on_device(offsets: Tensor, device: torch.device | str) -> Tensor:
+    """Offsets as int64 on a device. Give them on the host, and no layer has to wait for either.
+
+    Equal offsets share one copy, as fla-core remembers its plans by the tensor's identity.
+    """
+    if not offsets.is_cpu or is_traced() or is_transformed():
+        return offsets.to(device, torch.int64)
+    return _copy(tuple(offsets.tolist()), torch.device(device))
+
+
+@lru_cache(maxsize=16)
+def _copy(offsets: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(offsets, device="cpu").to(device, non_blocking=True)
+
+
 def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
@@ -35,7 +54,7 @@ def real_lengths(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> T
     """The number of unmasked tokens in each sequence of x, [B, T, ...]."""
     if cu_seqlens is None:
         return torch.full(x.shape[:1], x.shape[1], device=x.device) if mask is None else mask.sum(1)
-    offsets = cu_seqlens.to(x.device, torch.int64)
+    offsets = on_device(cu_seqlens, x.device)
     if mask is not None:
         offsets = torch.nn.functional.pad(mask[0].cumsum(0), (1, 0))[offsets]
     return offsets.diff()

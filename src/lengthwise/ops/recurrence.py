@@ -26,7 +26,7 @@ def run(
     if state is not None:
         _check_state("initial_state", state, sequences, rule)
     with no_autocast(rule.q):
-        chosen = dispatch.select(backend, Work(rule.q, rule, state, chunked=True))
+        chosen = dispatch.select(backend, Work(rule.q, rule, chunked=True))
         return chosen.recurrence(rule, scale, state, layout, output_final_state)
 
 
@@ -36,7 +36,7 @@ def step(
     factor = checks.scale(scale, rule.q.shape[-1])
     _check_state("state", state, rule.q.shape[0], rule)
     checks.writable("state", state)
-    chosen = dispatch.select(backend, Work(rule.q, rule, state))
+    chosen = dispatch.select(backend, Work(rule.q, rule))
     return run_step(lambda: chosen.recurrence_step(rule, factor, state, mask), *rule.tensors())
 
 

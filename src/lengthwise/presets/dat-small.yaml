@@ -14,11 +14,11 @@ model:
     - &attention {mixer: attention, num_heads: 2, repeat: 2, zero_init: true, key_shift: true}
 data: {task: joint, keys: 128, queries: 4}
 train:
-  steps: 7000
+  steps: 5000
   batch_size: 32
   length: 25
   min_length: 1
-  curriculum: {start: 2, metric: modulo_accuracy, at_least: 0.4, every: 20}
+  curriculum: {start: 2, metric: modulo_accuracy, at_least: 0.6, every: 20}
   # An LSTM that is asked for a few keys learns to let keys through. Asked for all, it shuts them out.
   task_curriculum:
     only_for: [joint, recall_only]
@@ -32,35 +32,39 @@ train:
     name: muon
     muon_lr: 0.02
     lr: 0.005
-    weight_decay: 0.1
+    weight_decay: 0.03
     muon_also: [lstm]
-    lr_scale: {attention: 0.25}  # At the full rate, most controls never sum more than two values.
+    lr_scale: {attention: 0.1}  # At the full rate, most controls never sum more than two values.
   phases:
-    - {name: first, steps: 4500, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - name: first
+      steps: 2800
+      freeze: [embeddings]
+      schedule: {warmup: 0.02, decay: 0.3, floor: 0.2}  # At a steady rate, the sum stays unsure.
     - name: second
       lr: 0.002
       muon_lr: 0.008
+      lr_scale: {attention: 0.25}
       freeze: [embeddings]
       curriculum: false
       task_curriculum: false
       schedule: {warmup: 0.03, decay: 0.7}
   log_every: 10
-  validate_every: 200
+  validate_every: 400
   checkpoint_every: 500
 eval:
   lengths: [25, 30, 35, 50, 75, 100]
   probes: true
 study:
-  seeds: [20, 21]
+  seeds: [30, 31]
   arms:
     hybrid-block: {}
     hybrid-block-delayed:
       <<: &delayed
         train.phases.0.attention: false
-        train.phases.0.until: {metric: modulo_accuracy, at_least: 0.9, every: 100}
-        train.phases.1.steps: 2500
-        study.seeds: [20, 21, 22]
-      study.seeds: [20, 21, 22, 23, 24]
+        train.phases.0.until: {metric: modulo_accuracy, at_least: 0.99, every: 100}
+        train.phases.1.steps: 2200
+        study.seeds: [30, 31, 32]
+      study.seeds: [30, 31, 32, 33, 34]
       study.baseline: hybrid-block
 
     # The paper's LSTM has no norm. At these rates, one helps it to learn the joint task's sum.
@@ -75,7 +79,10 @@ study:
     lstm-after-attention-delayed:
       <<: [*lstm-after-attention, *delayed]
       study.baseline: lstm-after-attention
-    sandwich: &sandwich {model.layers: [*plain-lstm, *attention, *plain-lstm]}
+    sandwich: &sandwich
+      model.layers: [*plain-lstm, *attention, *plain-lstm]
+      train.curriculum.at_least: 0.4  # With two LSTMs, the control would stall at a few pairs.
+      train.optimizer.weight_decay: 0.1
     sandwich-delayed:
       <<: [*sandwich, *delayed]
       study.baseline: sandwich
@@ -88,9 +95,10 @@ study:
 
     modulo-hybrid-block: &modulo
       data.task: modulo_only
-      study.seeds: [20]
-      train.steps: 5000
-      train.phases.0.steps: 3000
+      study.seeds: [30]
+      train.steps: 3000
+      train.phases.0.steps: 2000
+      train.optimizer.lr_scale.attention: 0.25
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer: {<<: [*modulo, *transformer]}
     modulo-attention-after-lstm: {<<: [*modulo, *attention-after-lstm]}
@@ -100,10 +108,11 @@ study:
 
     recall-hybrid-block: &recall
       data.task: recall_only
-      study.seeds: [20]
+      study.seeds: [30]
       train.steps: 1500  # Attention learns recall far sooner than the sum.
       train.phases.0.steps: 780
       train.curriculum.metric: recall_accuracy
+      train.optimizer.lr_scale.attention: 0.25
     recall-lstm: {<<: [*recall, *lstm], train.steps: 5000, train.phases.0.steps: 3000}
     recall-transformer: {<<: [*recall, *transformer]}
     recall-attention-after-lstm: {<<: [*recall, *attention-after-lstm]}

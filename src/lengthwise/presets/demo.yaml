@@ -4,6 +4,9 @@ extends: dat-small
 train:
   steps: 3200
   length: 12
+  curriculum: {at_least: 0.4}
+  optimizer: {weight_decay: 0.1, lr_scale: {attention: 0.25}}
+  validate_every: 200
   phases:
     - {name: first, steps: 2200, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
     - name: second
@@ -20,7 +23,10 @@ study:
   seeds: [0]
   only: [needle, hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
   arms:
-    hybrid-block-delayed: {study.seeds: [0], train.phases.1.steps: 1000}
+    hybrid-block-delayed:
+      study.seeds: [0]
+      train.phases.0.until: {at_least: 0.9}
+      train.phases.1.steps: 1000
     needle:  # lm-far in small, on the reference manual that comes with Python
       model:
         hidden_size: 96

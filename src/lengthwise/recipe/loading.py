@@ -65,12 +65,13 @@ def load_stored(folder: RunFolder) -> Recipe:
 
 def members(source: PathLike, patterns: list[str], overrides: Overrides) -> list[Recipe]:
     """A study's runs: the arms that fit a pattern, or else all, each on each of its seeds."""
-    arms, named_arm = study(source, overrides).arms, locate(source).arm
+    found, named_arm = study(source, overrides), locate(source).arm
+    arms = found.arms
     patterns = patterns or ([named_arm] if named_arm else list(arms))
     # A pattern that fits nothing is kept, for `load` to refuse by name.
-    fitting = [arm for pattern in patterns for arm in fnmatch.filter(arms, pattern) or [pattern]]
+    fitting = [arm for pattern in patterns for arm in _fitting(found, pattern) or [pattern]]
     chosen: list[str | None] = [*dict.fromkeys(fitting)] or [None]
-    _check_size(len(chosen) * len(study(source, overrides).seeds or [None]))
+    _check_size(len(chosen) * len(found.seeds or [None]))
     bare = {arm: load(source, replace(overrides, data=None), arm) for arm in chosen}
     _check_size(sum(recipe.study.runs for recipe in bare.values()))
     on_text = [arm for arm, recipe in bare.items() if recipe.data.reads_text]
@@ -112,7 +113,28 @@ def study(source: PathLike, overrides: Overrides) -> Study:
         if name not in found.arms:
             raise UserError(f"study.only: there is no arm {name!r}. {suggest(name, found.arms)}")
     arms = {name: found.arms[name] for name in found.only or found.arms}
-    return found.model_copy(update={"arms": arms})
+    return found.model_copy(update={"arms": _crossed(found, arms) if found.tasks else arms})
+
+
+def _crossed(study: Study, arms: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each arm on each task, where it is compared with its baseline on the same task."""
+    if not arms:
+        raise UserError("study.tasks needs study.arms, to run on them.")
+    crossed = {}
+    for (task, shared), (arm, own) in product(study.tasks.items(), arms.items()):
+        for key in shared.keys() & own.keys():
+            raise UserError(f"The task {task} and the arm {arm} both set {key}. Set it in one.")
+        changes = {**shared, **own}
+        if baseline := changes.get("study.baseline", study.baseline):
+            changes["study.baseline"] = f"{task}.{baseline}"
+        crossed[f"{task}.{arm}"] = changes
+    return crossed
+
+
+def _fitting(found: Study, pattern: str) -> list[str]:
+    """Among crossed arms, an arm's own name stands for it on every task."""
+    on_tasks = [f"{task}.{pattern}" for task in found.tasks]
+    return [arm for own in (pattern, *on_tasks) for arm in fnmatch.filter(found.arms, own)]
 
 
 def _validated(values: dict[str, Any], files: list[str]) -> Recipe:

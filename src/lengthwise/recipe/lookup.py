@@ -106,4 +106,5 @@ def _beside(recipe: Path, files: object) -> list[str]:
 
 def arms(preset: str) -> list[str]:
     found = read(presets.path(preset)).get("study", {})
-    return list(found.get("only") or found.get("arms", {}))
+    names = list(found.get("only") or found.get("arms", {}))
+    return [f"{task}.{name}" for task in found.get("tasks", {}) for name in names] or names

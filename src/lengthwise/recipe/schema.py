@@ -49,6 +49,7 @@ class Cluster(Settings):
 class Study(Settings):
     seeds: list[Seed] | None = Field(default=None, min_length=1)  # None is the recipe's seed
     arms: dict[ArmName, dict[str, Any]] = {}  # changes, as dotted keys and their values
+    tasks: dict[ArmName, dict[str, Any]] = {}  # changes too: each arm is run on each, as TASK.ARM
     only: list[str] | None = None  # the arms to keep, of these and of an extended recipe's
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}  # dotted keys, and their grid
     baseline: ArmName | None = None  # the arm that the others are compared with

@@ -132,6 +132,7 @@ class Phase(Settings):
     length: Length | None = None
     lr: PositiveFloat | None = None
     muon_lr: PositiveFloat | None = None
+    lr_scale: dict[str, PositiveFloat] = {}  # other factors for parts of optimizer.lr_scale
     schedule: Schedule | None = None  # spans this phase, where the section's spans the run
 
 
@@ -187,6 +188,9 @@ class TrainSettings(Settings):
                 f"the phases take {planned} steps{'' if last.steps else ' or more'}, but steps is "
                 f"{self.steps}. `steps` scales them all together."
             )
+        for phase in self.phases:
+            for part in phase.lr_scale.keys() - self.optimizer.lr_scale.keys():
+                raise ValueError(f"a phase scales {part}, so optimizer.lr_scale must name it too.")
         if self.min_length and self.min_length > min(self.lengths):
             raise ValueError(f"min_length must not exceed the length, {min(self.lengths)}.")
         return self

@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from lengthwise.files import short_digest, write_text
-from lengthwise.report import charts, grids, summary
+from lengthwise.report import grids, summary
 from lengthwise.report.findings import Finding, findings
 from lengthwise.report.gather import Run, arm_names, panels, read_runs, setting_panels
 from lengthwise.report.summary import Summary
@@ -29,6 +29,8 @@ def _summaries(paths: list[Path], found: list[Finding]) -> list[Summary]:
 
 def render(paths: list[Path], baseline: str | None = None) -> tuple[str, dict[str, str]]:
     """The page, and its charts of scores as SVG, each under a name that is safe for a file."""
+    from lengthwise.report import charts  # matplotlib would hold up the start of each command.
+
     runs = read_runs(paths)
     suffixes = arm_names(runs)
     named = [(run.arm + suffixes[run.folder.path], run) for run in runs]

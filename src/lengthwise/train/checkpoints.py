@@ -1,54 +1,65 @@
-"""Checkpoints: ``step-<n>/`` with model.safetensors, optimizer.safetensors and state.json."""
+"""Checkpoints: ``step-<n>/`` with state.json, and the tensors of `checkpoint_files`."""
 
 import dataclasses
 import shutil
-from contextlib import suppress
+from collections import ChainMap
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lengthwise.errors import UserError, check_version
-from lengthwise.files import file_digest, new_folder, read_json, write_json
+from lengthwise.files import new_folder, read_json, write_json
 from lengthwise.progress import note
+from lengthwise.train import checkpoint_files as files
 from lengthwise.train import ranks, sharding
+from lengthwise.train.checkpoint_files import CARRIED, MOMENTS, WEIGHTS
 from lengthwise.train.optimizer import Optimizer
 from lengthwise.train.plan import Position
+from lengthwise.train.ranks import Ranks
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEPT = 2
-WEIGHTS, MOMENTS, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
-CARRIED = "carried.safetensors"  # with state passing: where each row ended
+STATE = "state.json"
 
 
 def save(
-    folder: Path, optimizer: Optimizer, position: Position, data: str, carried: list[Tensor]
+    folder: Path,
+    optimizer: Optimizer,
+    position: Position,
+    data: str,
+    carried: list[Tensor],
+    team: Ranks,
 ) -> None:
-    """Every rank calls it, and one writes whole tensors. So any number of ranks can resume."""
-    path, writes = folder / f"step-{position.step:08d}", ranks.is_main()
-    parts = (WEIGHTS, optimizer.parameters), (MOMENTS, optimizer.state())
-    files = {name: sharding.collect(tensors, writes) for name, tensors in parts}
-    if not writes:
-        return
+    """Every rank calls it. `carried` is where each row ended, with state passing."""
+    path = folder / f"step-{position.step:08d}"
+    kinds = {WEIGHTS: optimizer.parameters, MOMENTS: optimizer.state()}
     if carried:
-        files[CARRIED] = {str(n): x.contiguous() for n, x in enumerate(carried)}
-    if not all(x.isfinite().all() for tensors in files.values() for x in tensors.values()):
+        kinds[CARRIED] = {str(n): x for n, x in enumerate(carried)}
+    shares = {kind: files.share(tensors, team.index, team.count) for kind, tensors in kinds.items()}
+    if any(team.gather(None in shares.values())):
         raise not_finite("A weight or its momentum", position.step)
-    with new_folder(path) as draft:
-        for name, tensors in files.items():
-            try:
-                save_file(tensors, draft / name)
-            except SafetensorError as error:
-                raise OSError(f"Cannot write the checkpoint {path}: {error}") from None
+    with new_folder(path) if ranks.is_main() else nullcontext() as own_draft:
+        draft, checksums, fault = team.gather(own_draft)[0], {}, None
+        assert draft is not None
+        try:
+            for kind, tensors in shares.items():
+                checksums |= files.write(draft, kind, team.index, tensors or {})
+        except (SafetensorError, OSError) as error:
+            fault = str(error)
+        if faults := [found for found in team.gather(fault) if found]:
+            raise OSError(f"Cannot write the checkpoint {path}: {faults[0]}")
         state = {
             "version": FORMAT_VERSION,
             "position": dataclasses.asdict(position),
             "data": data,
-            "sha256": {name: file_digest(draft / name) for name in files},
+            "crc32": dict(ChainMap(*team.gather(checksums))),
         }
+        if not ranks.is_main():
+            return
         write_json(draft / STATE, state)
     for old in [other for other in _newest_first(folder) if other.name <= path.name][KEPT:]:
         shutil.rmtree(old)
@@ -71,14 +82,15 @@ def restore(folder: Path, optimizer: Optimizer) -> tuple[Position, list[Tensor]]
         if (position := _verified(path)) is None:
             note(f"The checkpoint {path} is damaged, and is passed over.")
             continue
-        weights, parameters = load_file(path / WEIGHTS), optimizer.parameters
+        state = read_json(path / STATE)
+        weights, parameters = files.read(path, WEIGHTS, state), optimizer.parameters
         if {k: x.shape for k, x in weights.items()} != {k: x.shape for k, x in parameters.items()}:
             raise UserError(f"The checkpoint {path} belongs to another model than the recipe's.")
         with torch.no_grad():
             for name, parameter in parameters.items():
                 parameter.copy_(sharding.sliced(weights[name], parameter))
-        optimizer.load(load_file(path / MOMENTS))
-        carried = load_file(path / CARRIED) if (path / CARRIED).is_file() else {}
+        optimizer.load(files.read(path, MOMENTS, state))
+        carried = files.read(path, CARRIED, state)
         return position, [carried[str(n)] for n in range(len(carried))]
     if paths:
         raise UserError(f"Every checkpoint is damaged. Delete {folder} to train from the start.")
@@ -104,10 +116,6 @@ def _verified(path: Path) -> Position | None:
         return None
     check_version(state.get("version"), FORMAT_VERSION, path)
     try:
-        whole = all(
-            state["sha256"][name] == file_digest(path / name)
-            for name in {WEIGHTS, MOMENTS, *state["sha256"].keys() & {CARRIED}}
-        )
-        return Position(**state["position"]) if whole else None
+        return Position(**state["position"]) if files.are_whole(path, state) else None
     except (OSError, KeyError, TypeError, AttributeError):
         return None

@@ -253,7 +253,12 @@ class Trainer:
                 torch.cat(rows)[: self.settings.batch_size] for rows in zip(*of_ranks, strict=True)
             ]
         checkpoints.save(
-            folder.checkpoints, self.optimizer, self.plan.position, self.source.fingerprint, carried
+            folder.checkpoints,
+            self.optimizer,
+            self.plan.position,
+            self.source.fingerprint,
+            carried,
+            self.ranks,
         )
 
     def _step(self, validate: Validate) -> metrics.Row:
@@ -272,7 +277,7 @@ class Trainer:
         norm = float(sharding.whole(clip_grad_norm_(self.optimizer.parameters.values(), limit)))
         if not math.isfinite(loss + norm):
             raise checkpoints.not_finite("The loss or its gradient", position.step + 1)
-        self.optimizer.step(rates)
+        self.optimizer.step(rates, plan.phase.lr_scale)
         position.step += 1
         row: dict[str, Any] = {"step": position.step, "loss": loss, "phase": plan.phase.name}
         row |= {**rates, "grad_norm": norm, "length": length}

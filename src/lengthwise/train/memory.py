@@ -9,23 +9,24 @@ from lengthwise import hardware
 from lengthwise.errors import UserError
 from lengthwise.models import LengthwiseConfig, LengthwiseForCausalLM
 from lengthwise.recipe.train_section import TrainSettings
-from lengthwise.train import ranks
+from lengthwise.train import activations, ranks
 
 WEIGHT_BYTES = 4
 TRAINING_BYTES = 12  # a weight, its gradient and at least one moment
-ACTIVATION_BYTES = 2
+RESIDENT_BYTES = 8  # a weight and a moment, which are there beside all the activations
+WORTH_COUNTING = 2**24  # hidden values in a pass
 TOKEN_BYTES = 16  # an input and its target
 
 
 def check_fits(config: LengthwiseConfig, settings: TrainSettings) -> None:
     with torch.device("meta"):
         parameters = LengthwiseForCausalLM(config).num_parameters()
-    device, length = hardware.pick_device(settings.device), max(settings.lengths)
+    device, length = ranks.own_device(settings.device), max(settings.lengths)
     host, room = hardware.memory(torch.device("cpu")), hardware.memory(device)
     shards = ranks.count() if settings.parallel == "fsdp" else 1
     rows = -(-settings.batch_size // ranks.count())
     rows = min(rows, settings.micro_batch_size or rows)
-    activations = rows * length * config.hidden_size * config.num_hidden_layers
+    tokens = rows * length
 
     model = f"A model of {parameters:,} parameters"
     narrower = "Lower model.hidden_size, or the number or size of its layers."
@@ -37,12 +38,18 @@ def check_fits(config: LengthwiseConfig, settings: TrainSettings) -> None:
         host,
         "Lower train.batch_size or train.length.",
     )
-    _check(
-        f"A pass over {rows:,} × {length:,} tokens",
-        activations * ACTIVATION_BYTES,
-        room,
-        "Lower train.micro_batch_size or train.length.",
-    )
+    one_pass = f"A pass over {rows:,} × {length:,} tokens"
+    shorter = "Lower train.micro_batch_size or train.length, or set train.gradient_checkpointing."
+    _check(one_pass, tokens * config.hidden_size * config.num_hidden_layers * 2, room, shorter)
+    # Parts that are frozen or absent keep less, and a small model is not worth the count.
+    whole = any(phase.attention and not phase.freeze for phase in settings.phases)
+    if whole and tokens * config.hidden_size * config.num_hidden_layers > WORTH_COUNTING:
+        dtype = hardware.compute_dtype(settings.precision, device)
+        each = activations.bytes_per_token(
+            config, device, dtype, settings.backend, settings.gradient_checkpointing
+        )
+        needed = parameters * RESIDENT_BYTES // shards + round(tokens * each)
+        _check(one_pass, needed, room, shorter)
 
 
 def _check(what: str, needed: int, room: int, remedy: str) -> None:

@@ -29,17 +29,18 @@ class Optimizer:
         matrices: set[Tensor] = {w for w in projections if min(w.shape) >= THINNEST_FOR_MUON}
         matrices |= {w for part in settings.muon_also for w in _part(model, part) if w.ndim == 2}
         self._on_muon = matrices if settings.name == "muon" else set()
-        scales = {p: by for part, by in settings.lr_scale.items() for p in _part(model, part)}
+        parts = {p: part for part in settings.lr_scale for p in _part(model, part)}
+        self._scales = settings.lr_scale
 
         def groups(on_muon: bool) -> list[dict[str, Any]]:
             found = defaultdict(list)
             for parameter in self.parameters.values():
                 if (parameter in self._on_muon) == on_muon:
                     decay = settings.weight_decay if parameter.ndim == 2 else 0.0
-                    found[scales.get(parameter, 1.0), decay].append(parameter)
+                    found[parts.get(parameter, ""), decay].append(parameter)
             return [
-                {"params": parameters, "scale": scale, "weight_decay": decay / scale}
-                for (scale, decay), parameters in found.items()
+                {"params": parameters, "part": part, "decay": decay}
+                for (part, decay), parameters in found.items()
             ]
 
         self.rules["lr"] = torch.optim.AdamW(
@@ -50,10 +51,13 @@ class Optimizer:
                 groups(True), settings.muon_lr, settings.momentum, settings.weight_decay, dtype
             )
 
-    def step(self, rates: dict[str, float]) -> None:
+    def step(self, rates: dict[str, float], scales: dict[str, float] | None = None) -> None:
+        """`scales` replace factors of `lr_scale` for this step."""
+        factors = self._scales | (scales or {})
         for name, rule in self.rules.items():
             for group in rule.param_groups:
-                group["lr"] = rates[name] * group["scale"]
+                scale = factors.get(group["part"], 1.0)
+                group["lr"], group["weight_decay"] = rates[name] * scale, group["decay"] / scale
             rule.step()
             rule.zero_grad()
 

@@ -29,6 +29,15 @@ def is_main() -> bool:
     return count() == 1 or os.environ.get("RANK") == "0"
 
 
+def own_device(name: str) -> torch.device:
+    """This rank's, also before the ranks have met."""
+    device = hardware.pick_device(name)
+    if count() == 1 or device.type == "cpu":
+        return device
+    _check_devices(name, device)
+    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", "0")))
+
+
 class Ranks:
     """Making one waits for all ranks. Every method must then be called by all, in one order."""
 

@@ -33,10 +33,12 @@ def train(recipe: Recipe, folder: RunFolder) -> None:
 
 def _run(recipe: Recipe, folder: RunFolder) -> None:
     start = recipe.model.init_from and locate(recipe.model.init_from)
+    trained_before = _loaded(start) if start else None
+    check_memory(recipe, trained_before)  # before the hours that tokenising can take
     source = recipe.data.prepare(start)
     origin = identity.origin(recipe, source)
     identity.check_origin(folder, origin)
-    model = _first_model(recipe, source, start)
+    model = _first_model(recipe, source, trained_before)
     for changes in recipe.eval.conditions:
         with changes.applied(model):  # One that the model cannot take fails before training.
             pass
@@ -78,17 +80,28 @@ def _run(recipe: Recipe, folder: RunFolder) -> None:
     page.update(folder)
 
 
-def _first_model(recipe: Recipe, source: Source, start: str | None) -> LengthwiseForCausalLM:
+def check_memory(recipe: Recipe, start: LengthwiseForCausalLM | None = None) -> None:
+    planned = start.config if start else recipe.new_config(recipe.data.planned_vocabulary)
+    memory.check_fits(planned, recipe.train)
+
+
+def _loaded(start: str) -> LengthwiseForCausalLM:
+    note(f"Starting from {start}: the layers are its own, not the recipe's.")
+    with torch.random.fork_rng(devices=[]):
+        return load_model(start)
+
+
+def _first_model(
+    recipe: Recipe, source: Source, model: LengthwiseForCausalLM | None
+) -> LengthwiseForCausalLM:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(recipe.seed)
-        if start:
-            note(f"Starting from {start}: the layers are its own, not the recipe's.")
-            model = load_model(start)
-            memory.check_fits(model.config, recipe.train)
+        if model is not None:
             subject.check_vocabulary(model, source.vocab_size)
         else:
             config = recipe.new_config(source.vocab_size, **_marker_ids(source.tokenizer))
-            memory.check_fits(config, recipe.train)
+            if source.vocab_size > recipe.data.planned_vocabulary:
+                memory.check_fits(config, recipe.train)
             model = LengthwiseForCausalLM(config)
         if (ccq := recipe.model.add_ccq) is not False:
             model.add_ccq(**({} if ccq is True else ccq))

@@ -16,6 +16,7 @@ from lengthwise.runs import metrics, results, sweeps
 from lengthwise.runs.folder import RunFolder
 from lengthwise.runs.results import Score
 from lengthwise.train import executors, identity, member, ranks
+from lengthwise.train.run import check_memory
 
 SECONDS_BETWEEN_POLLS = 0.2
 
@@ -81,6 +82,9 @@ def _checked(recipes: list[Recipe], top: RunFolder) -> dict[RunFolder, Recipe]:
     members: dict[RunFolder, Recipe] = {}
     sources: dict[tuple[str, str | None], Source] = {}
     held = top.members()
+    for recipe in {recipe.label: recipe for recipe in recipes}.values():
+        if recipe.data.reads_text and not (recipe.study.cluster or recipe.model.init_from):
+            check_memory(recipe)  # before the hours that tokenising can take
     for recipe in recipes:
         own = top.member(recipe.folder_name, recipe.seed)
         siblings = [folder for folder in held if folder.path.parent == own.path.parent]

@@ -1,11 +1,12 @@
 """A data set of the `datasets` library as a stream of pieces. A row is a document."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow
+import numpy as np
+import pyarrow.parquet
 from pydantic import PositiveInt
 
 from lengthwise.config.settings import Settings
@@ -14,6 +15,7 @@ from lengthwise.data.text.fields import conversation
 from lengthwise.errors import UserError, first_line, suggest
 
 MOST_PARTS = 1024
+ROWS_AT_ONCE = 256
 SAVED_MARKS = ("state.json", "dataset_dict.json")  # of a folder from `save_to_disk`
 
 
@@ -50,9 +52,13 @@ class Dataset(Settings):
                 saved = saved[self.split] if isinstance(saved, dict) else saved
                 rows = saved.to_iterable_dataset(max(1, len(saved.cache_files)))
             else:
-                rows = datasets.load_dataset(
-                    self.name, self.config, split=self.split, revision=self.revision, streaming=True
+                builder = datasets.load_dataset_builder(
+                    self.name, self.config, revision=self.revision
                 )
+                rows = builder.as_streaming_dataset(self.split)
+                if files := _plain_parquet(builder, self.split):
+                    runs = np.array_split(files, min(len(files), MOST_PARTS))
+                    return [Part(self, i, files=run.tolist()) for i, run in enumerate(runs)]
         except (OSError, ValueError, RuntimeError, KeyError) as error:
             raise UserError(
                 f"Cannot open the data set {self.name}: {first_line(error)} "
@@ -62,11 +68,20 @@ class Dataset(Settings):
         return [Part(self, i, rows.shard(count, i, contiguous=True)) for i in range(count)]
 
 
+def _plain_parquet(builder: Any, split: str) -> list[str]:
+    """The split's files, if their rows are the data set's as they stand."""
+    config = builder.config
+    if builder.name != "parquet" or config.filters is not None or config.columns is not None:
+        return []
+    return [str(file) for file in config.data_files[split]]
+
+
 @dataclass(frozen=True)
 class Part:
     dataset: Dataset
     index: int
-    rows: Any
+    rows: Any = None
+    files: Sequence[str] = ()  # of Parquet, in place of the rows
 
     def pieces(self, size: int = LONGEST_PIECE) -> Iterator[Piece]:
         name, column = self.dataset.name, self.dataset.column
@@ -84,9 +99,22 @@ class Part:
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         try:
-            # By row groups. Asked for a whole Parquet file, pyarrow buffers all of it.
-            yield from self.rows.reshard()
+            # Streamed, a Parquet file is either buffered whole or opened anew for each row group.
+            for file in self.files:
+                yield from self._of_parquet(file)
+            if self.rows is not None:
+                yield from self.rows.reshard()
         except (pyarrow.ArrowException, ValueError) as error:
             raise UserError(
                 f"Part {self.index + 1} of {self.dataset.name} is damaged: {first_line(error)}"
             ) from None
+
+    def _of_parquet(self, file: str) -> Iterator[dict[str, Any]]:
+        from datasets.utils.file_utils import xopen  # It knows the Hub's token, and retries.
+
+        with xopen(file, "rb") as stream:
+            table, column = pyarrow.parquet.ParquetFile(stream), self.dataset.column
+            columns = [column] if column in table.schema_arrow.names else None
+            for group in range(table.num_row_groups):
+                for batch in table.iter_batches(ROWS_AT_ONCE, [group], columns, use_threads=False):
+                    yield from batch.to_pylist()

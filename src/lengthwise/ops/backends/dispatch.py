@@ -11,7 +11,7 @@ from lengthwise import torch_private
 from lengthwise.ops.backends import chunked, native, reference
 from lengthwise.ops.backends.native import layer_ops
 from lengthwise.ops.backends.portable import Portable
-from lengthwise.ops.backends.protocol import Backend, LayerKernels, Offer, Work
+from lengthwise.ops.backends.protocol import Backend, FusedLayers, LayerKernels, Offer, Work
 from lengthwise.ops.backends.triton import support
 from lengthwise.ops.rules import GLA, Delta
 
@@ -82,13 +82,23 @@ def resolve(
 
 
 def layer_kernels(name: str | None, *tensors: Tensor | None) -> LayerKernels | None:
-    """The kernels for a layer's small ops on these tensors. With None, each op runs its formula.
-
-    Only the native backend has any.
-    """
+    """The C++ kernels for a layer's small ops on these tensors, if they apply."""
     if name in (None, "native") and native.takes_directly(*tensors):
         return layer_ops
     return None
+
+
+def fused_layers(name: str | None, x: Tensor) -> FusedLayers | None:
+    """On a GPU, fla-core has kernels for some of those ops. With None, an op runs its formula."""
+    if not (name == "triton" or (name is None and x.is_cuda)) or not x.numel():
+        return None
+    if not (support.applies(x.device, x.dtype) and support.has_fla(x.device)):
+        return None
+    if torch.compiler.is_compiling() or torch_private.is_transformed():
+        return None
+    from lengthwise.ops.backends.triton import fla_layers
+
+    return fla_layers
 
 
 def _insist(name: str, device: torch.device, dtype: torch.dtype, work: Work | None) -> None:

@@ -57,12 +57,27 @@ class LayerKernels(Protocol):
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None: ...
 
 
+class FusedLayers(Protocol):
+    """Those of the small ops that have a kernel on a GPU."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float
+    ) -> Tensor: ...
+
+    def unit(self, x: Tensor) -> Tensor: ...
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def convolution(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None
+    ) -> Tensor: ...
+
+
 class Work(NamedTuple):
     """One call of an op."""
 
     q: Tensor
     rule: Rule | None = None  # None for CCQ
-    state: Tensor | None = None
     chunked: bool = False  # whether the rule runs over sequences, and not for one token
 
 

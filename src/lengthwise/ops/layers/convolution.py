@@ -5,8 +5,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from lengthwise.ops.backends.dispatch import BackendName, layer_kernels
-from lengthwise.ops.history import over_history
+from lengthwise.ops.backends.dispatch import BackendName, fused_layers, layer_kernels
+from lengthwise.ops.history import latest_tokens, over_history
 from lengthwise.ops.packing import Layout
 
 
@@ -21,6 +21,9 @@ def short_convolution(
     """SiLU of a depthwise convolution of x, [B, T, C], and each sequence's new history."""
     if kernels := layer_kernels(backend, x, history, weight, bias):
         return kernels.convolution(x, history, weight, bias, layout)
+    if history is None and layout.mask is None and (fused := fused_layers(backend, x)):
+        y = fused.convolution(x, weight, bias, layout.cu_seqlens)
+        return y, latest_tokens(x, weight.shape[2] - 1, layout.cu_seqlens)
     return over_history(
         partial(_slide, weight=weight, bias=bias), x, history, weight.shape[2] - 1, layout
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from lengthwise.ops.backends.triton import ccq_kernels, interpreter
 from lengthwise.ops.backends.triton.launching import launch
 from lengthwise.ops.derivatives import first_order
-from lengthwise.ops.packing import Layout, keep
+from lengthwise.ops.packing import Layout, keep, on_device
 from lengthwise.ops.rules import Cleaning
 
 SEGMENT = 256  # tokens between stored moments
@@ -32,7 +32,7 @@ def ccq(
     tensors = keep(q, mask).to(dtype), keep(k, mask).to(dtype), keep(strength, mask).float(), *sums
     # The count is copied because a later step may change it in place before the backward pass.
     plan = _Plan(
-        cu_seqlens.to(q.device, torch.int64).contiguous(),
+        on_device(cu_seqlens, q.device).contiguous(),
         count.clone(),
         seen,
         inputs.centered,

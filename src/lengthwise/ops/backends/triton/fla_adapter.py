@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lengthwise.ops.backends.triton import interpreter, support
-from lengthwise.ops.packing import Layout, keep
+from lengthwise.ops.packing import Layout, keep, on_device
 from lengthwise.ops.rules import Delta, Rule
 
 # fla-core takes differences of running sums, in which a huge decay would swamp the small ones.
@@ -19,7 +19,7 @@ STRONGEST_DECAY = -20.0
 def recurrence(
     rule: Rule, scale: float, state: Tensor | None, layout: Layout, output_final_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    ops, dtype, (mask, cu_seqlens) = _ops(), rule.v.dtype, layout
+    ops, dtype, (mask, cu_seqlens) = load(), rule.v.dtype, layout
     # A token of zeros neither decays, writes nor reads.
     rule = rule.map(lambda x: keep(x, mask)).by_value_head()
     q, k, v = (x.to(interpreter.product_dtype(dtype)) for x in (rule.q, rule.k, rule.v))
@@ -28,8 +28,8 @@ def recurrence(
         op, gates = ops.chunk_kda, {"g": g, "beta": rule.beta.float()}
     elif isinstance(rule, Delta):
         op, gates = ops.chunk_gated_delta_rule, {"g": g[..., 0], "beta": rule.beta.float()}
-    elif rule.decays_by_channel:
-        op, gates = ops.chunk_gla, {"g": g}
+    elif rule.decays_by_channel or not support.suits_simple_gla(rule):
+        op, gates = ops.chunk_gla, {"g": g.expand_as(k)}
     else:
         op, gates = ops.chunk_simple_gla, {"g": g[..., 0]}
     o, final = op(
@@ -40,7 +40,8 @@ def recurrence(
         scale=scale,
         initial_state=state,
         output_final_state=output_final_state,
-        cu_seqlens=None if cu_seqlens is None else cu_seqlens.to(q.device),
+        cu_seqlens=None if cu_seqlens is None else on_device(cu_seqlens, q.device),
+        cu_seqlens_cpu=None if cu_seqlens is None else on_device(cu_seqlens, "cpu"),
     )
     return keep(o, mask).to(dtype), final
 
@@ -48,11 +49,11 @@ def recurrence(
 def linear_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """(Σ v kᵀ) q, with no decay."""
     inputs = (x.to(interpreter.product_dtype(x.dtype)) for x in (q, k, v))
-    o: Tensor = _ops().chunk_simple_gla(*inputs, scale=1.0)[0]
+    o: Tensor = load().chunk_simple_gla(*inputs, scale=1.0)[0]
     return o
 
 
-def _ops() -> Any:
+def load() -> Any:
     if support.interpreted():
         interpreter.prepare_fla()
     return import_module("fla.ops")

@@ -27,6 +27,7 @@ class _Index(int):
 def prepare_fla() -> None:
     """fla-core casts its loop indices and times its kernels. The interpreter can do neither."""
     import_module("fla.ops")
+    import_module("fla.modules")
     Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
     for name, module in list(sys.modules.items()):
         if name.startswith(("fla.ops", "fla.modules")):

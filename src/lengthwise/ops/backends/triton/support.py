@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 import torch
 from packaging.version import Version
-from torch import Tensor
 
 from lengthwise.ops.backends.protocol import Backend, Work
 from lengthwise.ops.rules import Delta, Rule
@@ -43,21 +42,34 @@ def obstacle(device: torch.device, work: Work | None = None) -> str | None:
     if (head_size := work.q.shape[-1]) > LARGEST_HEAD:
         return f"its heads have at most {LARGEST_HEAD} key channels, not {head_size}"
     if work.rule is not None and work.chunked:
-        return fla_obstacle(work.rule, work.state)
+        return fla_obstacle(work.rule)
     return None
 
 
-def fla_obstacle(rule: Rule, state: Tensor | None = None) -> str | None:
+def fla_obstacle(rule: Rule) -> str | None:
     """Over sequences, the rules run on fla-core's kernels."""
     if not _installed("fla"):
         return "fla-core is not installed: pip install 'lengthwise[cuda]'"
     if isinstance(rule, Delta) and rule.q.shape[-1] > LARGEST_DELTA_HEAD:
         return f"fla-core's delta rule has at most {LARGEST_DELTA_HEAD} key channels"
-    tracked = any(x is not None and x.requires_grad for x in (*rule.tensors(), state))
-    scalar_backward = tracked and torch.is_grad_enabled() and not rule.decays_by_channel
-    if scalar_backward and _capability(rule.q.device) == 9 and _triton() < Version("3.7.1"):
-        return f"fla-core refuses this backward pass on Hopper with Triton {_triton()}: use 3.7.1+"
     return _fla_error()
+
+
+def suits_simple_gla(rule: Rule) -> bool:
+    """Whether fla-core's kernel for a decay by head is sound here. Its general GLA always is.
+
+    In 16 bits, its backward pass reads out of bounds for small or odd heads. On Hopper, it refuses
+    to run before Triton 3.7.1.
+    """
+    key_size, value_size = rule.q.shape[-1], rule.v.shape[-1]
+    awkward = key_size < 64 or value_size < 32 or key_size % 2 or value_size % 2
+    if awkward and rule.v.dtype == torch.bfloat16:
+        return False
+    return _capability(rule.q.device) != 9 or _triton() >= Version("3.7.1")
+
+
+def has_fla(device: torch.device) -> bool:
+    return obstacle(device) is None and _installed("fla") and _fla_error() is None
 
 
 @cache

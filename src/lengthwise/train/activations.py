@@ -1,0 +1,65 @@
+"""Counts what a training pass keeps for its backward pass, by running one block of each kind."""
+
+import json
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from lengthwise import hardware
+from lengthwise.models import LengthwiseConfig
+from lengthwise.models.blocks import Block
+from lengthwise.models.layers import Entry, blocks
+from lengthwise.ops.backends.dispatch import BackendName, HasBackend
+
+# The difference between two lengths leaves out the weights and their copies in bf16. Attention on
+# a CPU keeps more for shorter ones.
+SHORT, LONG = 320, 640
+
+
+def bytes_per_token(
+    config: LengthwiseConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: BackendName | None = None,
+    checkpointing: bool = False,
+) -> float:
+    """Of all blocks. With `checkpointing`, of each block's input and of the largest block."""
+    entries = ({**entry, "repeat": 1} for entry in blocks(config.layers))
+    counts = Counter(json.dumps(entry, sort_keys=True) for entry in entries)
+    each = {kind: _of_block(json.loads(kind), config, device, dtype, backend) for kind in counts}
+    if checkpointing:
+        return counts.total() * config.hidden_size * torch.float32.itemsize + max(each.values())
+    return sum(each[kind] * count for kind, count in counts.items())
+
+
+def _of_block(
+    entry: Entry,
+    config: LengthwiseConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: BackendName | None,
+) -> float:
+    with hardware.forked_rng(device), torch.enable_grad():
+        block = Block(entry, config).to(device)
+        for module in block.modules():
+            if isinstance(module, HasBackend):
+                module.backend = backend
+        short, long = (_kept(block, config.hidden_size, n, device, dtype) for n in (SHORT, LONG))
+    return (long - short) / (LONG - SHORT)
+
+
+def _kept(block: Block, width: int, tokens: int, device: torch.device, dtype: torch.dtype) -> int:
+    storages = set()
+
+    def count(x: Tensor) -> None:
+        storages.add(x.untyped_storage())
+
+    x = torch.randn(1, tokens, width, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(count, _never), hardware.autocast(device, dtype):
+        block(x, None, None, None)
+    return sum(storage.nbytes() for storage in storages)
+
+
+def _never(packed: None) -> Tensor:
+    raise RuntimeError("This pass was only counted")
