@@ -12,16 +12,19 @@ import typer
 
 from lengthwise import extensions
 from lengthwise.cli.commands import app
+from lengthwise.data.text.tokenizer import train_tokenizer
 from lengthwise.models.inputs import CACHE_NAME
 from lengthwise.recipe import loading
 from lengthwise.runs import results
 from tests import small
+from tests.models import foreign
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 TUTORIAL, EXTENDING = ROOT / "docs" / "tutorial.md", ROOT / "docs" / "extending.md"
+OTHERS = ROOT / "docs" / "other-models.md"
 
 
 def blocks(page, language):
@@ -85,6 +88,29 @@ def test_your_own_mixer_and_task_from_top_to_bottom(tmp_path, monkeypatch):
     assert all(words in page for words in ("Exact accuracy", "Higher is better", "fading", "256"))
 
 
+def test_a_hybrid_of_transformers_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small.write_corpus(Path("books/train"))
+    small.write_corpus(Path("books/test"), 1, 700)
+    tokenizer = train_tokenizer([small.prose(0)], 280)
+    tokenizer.save_pretrained("qwen")
+    foreign.stock("qwen3_5", vocab_size=len(tokenizer)).save_pretrained("qwen")
+    Path("tune.yaml").write_text(*blocks(OTHERS, "yaml"))
+    smaller = {"study": ["--steps", "20", "--set=train.length=64"], "eval": ["--limit", "1"]}
+    for words in commands("".join(blocks(OTHERS, "sh"))):
+        app([*words, *smaller.get(words[0], [])], standalone_mode=False)
+    bits = {
+        (score.arm, score.condition.get("strength")): score.value
+        for folder in ("qwen", "tuned")
+        for score in results.read(Path("runs", folder, "results.jsonl"))
+        if (score.metric, score.length) == ("bits_per_byte", 512)
+    }
+    assert len(set(bits.values())) == 4
+    assert bits["qwen", 0.1] == pytest.approx(bits["qwen", None], rel=0.01)
+    assert max(bits["plain", None], bits["ccq", None]) < bits["qwen", None]
+    assert "strength 0.1" in Path("compare.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize("script", examples("sh"))
 def test_commands_have_the_options_and_arms_that_they_name(script):
     for name, *words in commands(script):
@@ -94,11 +120,18 @@ def test_commands_have_the_options_and_arms_that_they_name(script):
             assert loading.members(recipe, list(given.params.get("arm") or []), loading.Overrides())
 
 
-@pytest.mark.parametrize("module", ["", ".nn", ".ops", ".jobs"])
-def test_the_reference_has_every_public_name(module):
-    page = (ROOT / "docs" / "python.md").read_text("utf-8")
-    names = import_module(f"lengthwise{module}").__all__
-    assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []
+def test_the_generated_reference_has_signatures_and_defaults():
+    fill = runpy.run_path(ROOT / "scripts" / "references.py")["on_page_markdown"]
+    python, commands, settings = (
+        fill((ROOT / "docs" / f"{name}.md").read_text("utf-8"))
+        for name in ("python", "commands", "settings")
+    )
+    for module in ("", ".nn", ".ops", ".jobs"):
+        names = set(import_module(f"lengthwise{module}").__all__) - {"jobs", "nn", "ops"}
+        assert [name for name in names if not re.search(rf"::: \S+\.{name}\n", python)] == []
+    assert "| `--max-new-tokens` | `200` |" in commands
+    assert "| `train.optimizer.momentum` | `0.95` | Muon's |" in settings
+    assert "| `data.ignore` | `0.8` |" in settings
 
 
 @pytest.mark.parametrize("code", examples("python", without=[TUTORIAL, EXTENDING]))

@@ -22,6 +22,10 @@ inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std:
 #endif
 }
 
+// Into the second-level cache. The first has too few buffers for so many requests, and they would
+// hold up the loads that the arithmetic is waiting for.
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Memory that a thread will soon need. A head's tokens lie pages apart, where the processor does
 // not look ahead, and asking for a whole chunk at once would stall it. So each tile of a product
 // asks for a little. The queue is only a hint: what does not fit is dropped.
@@ -41,8 +45,8 @@ class PrefetchQueue {
 
   void fetch(int pieces) {
     for (const int stop = std::min(next_ + pieces, end_); next_ < stop; ++next_) {
-      __builtin_prefetch(pieces_[next_]);
-      __builtin_prefetch(pieces_[next_] + kPiece / 2);
+      prefetch(pieces_[next_]);
+      prefetch(pieces_[next_] + kPiece / 2);
     }
   }
 

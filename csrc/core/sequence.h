@@ -39,6 +39,14 @@ struct Tokens {
     }
   }
 
+  // The same columns where they lie, if they are a whole chunk of evenly spaced rows of floats.
+  std::optional<Matrix> in_place(const Tensor& tensor, Index head, Index n, Index column) const {
+    const Row first = tensor(batch, positions[0], head, column);
+    const bool whole = count == kChunk && positions[kChunk - 1] - positions[0] == kChunk - 1;
+    if (!whole || !first.plain(n)) return std::nullopt;
+    return Matrix{first.floats(), tensor.strides[1]};
+  }
+
   void read_scalars(float* to, const Tensor& from, Index head) const {
     for (int i = 0; i < kChunk; ++i)
       to[i] = i < count ? from(batch, positions[i], head).get() : 0.f;

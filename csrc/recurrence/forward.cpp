@@ -49,16 +49,20 @@ class Worker {
   void run_panel(Index head, Columns panel, Matrix state) {
     const Tokens& tokens = chunk_.tokens;
     const Index width = panel.width();
+    const auto values = tokens.in_place(args_.v, head, panel.size, panel.first);
+    const auto outputs = tokens.in_place(args_.o, head, panel.size, panel.first);
     const Matrix out = recalled_, residuals = recalled_.from_row(kChunk);
-    tokens.read(errors_, args_.v, head, panel.size, panel.first);
-    product(recalled_, Matrix(chunk_.reads), state, {chunk_.stacked, width, chunk_.K});
+    const Sizes by_state{kChunk, width, chunk_.K}, within{kChunk, width, kChunk};
+    if (!values || !chunk_.delta) tokens.read(errors_, args_.v, head, panel.size, panel.first);
+    product(out, Matrix(chunk_.reads), state, by_state);
     if (chunk_.delta) {
-      for (int i = 0; i < kChunk; ++i) add(residuals[i], 1.f, errors_[i], width);
-      product(errors_, Lower{chunk_.solver}, residuals, {kChunk, width, kChunk});
+      product(residuals, chunk_.reads.from_row(kChunk), state, by_state,
+              Plus{values.value_or(errors_)});
+      product(errors_, Lower{chunk_.solver}, residuals, within);
       if (args_.errors) tokens.write(args_.errors, errors_, head, panel.size, panel.first);
     }
-    product(out, Lower{chunk_.scores}, errors_, {kChunk, width, kChunk}, Plus{out});
-    tokens.write(args_.o, out, head, panel.size, panel.first);
+    product(outputs.value_or(out), Lower{chunk_.scores}, errors_, within, Plus{out});
+    if (!outputs) tokens.write(args_.o, out, head, panel.size, panel.first);
     product(state, Transposed{chunk_.writes}, errors_, {chunk_.K, width, kChunk},
             PlusScaledRows{state, chunk_.carry[0]});
   }

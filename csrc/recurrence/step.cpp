@@ -81,7 +81,7 @@ class Worker {
     const Index V = args_.V, pace = args_.beta ? Rows * kLine / 4 : 0;
     Index c = 0;
     for (; c + kLine <= V; c += kLine) {
-      for (int line = 0; line < 2; ++line, ahead += pace) __builtin_prefetch(ahead);
+      for (int line = 0; line < 2; ++line, ahead += pace) prefetch(ahead);
 #pragma GCC unroll 4
       for (Index at = c; at < c + kLine; at += kLanes) {
         const Vec written = load(u + at);

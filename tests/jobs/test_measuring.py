@@ -28,14 +28,16 @@ from tests import small, zoo
 def _toy_sizes(monkeypatch):
     for size, name in enumerate(problems.SHAPES, 1):
         monkeypatch.setitem(problems.SHAPES, name, Shape(1, 70, 2, 8 * size, 16))
-    qwen = {**models.QWEN_SIXTH, "hidden_size": 16, "intermediate_size": 16, "vocab_size": 50}
+    tiny = {"hidden_size": 64, "intermediate_size": 16, "vocab_size": 50, "num_heads": 2}
+    tiny |= {"linear_num_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    foreign = {name: (kind, sizes | tiny) for name, (kind, sizes) in models.FOREIGN.items()}
     for module, values in {
         timing: {"SHORTEST_TURN": 1e-9, "REST": 0},
         kernels: {"OTHER_SIZES": [Shape(1, 33, 1, 16, 48)]},
         text: {"FILES": 1, "FILE_BYTES": 3000, "_prepare": lambda files: (len(files), 100)},
         steps: {"LAYERS": 2},
         scaling: {"LENGTHS": [20, 200], "PIECE": 10},
-        models: {"TINY_LENGTH": 8, "QWEN_TOKENS": 8, "QWEN_SIXTH": qwen},
+        models: {"TINY_LENGTH": 8, "FOREIGN_TOKENS": 8, "FOREIGN": foreign},
         ccq_cost: {"TRAINING_TOKENS": 8, "PREFILL_TOKENS": 8, "STEP_TOKENS": 16, "LENGTHS": [8]},
     }.items():
         for name, value in values.items():

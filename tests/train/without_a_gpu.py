@@ -73,12 +73,12 @@ if __name__ == "__main__":
     with (
         mock.patch.object(JITFunction, "run", unlaunched),
         mock.patch.object(Autotuner, "run", unlaunched),
-        mock.patch.object(support, "applies", lambda device, dtype: True),
+        mock.patch.object(support, "applies", return_value=True),
         mock.patch.dict(
             dispatch.BACKENDS, triton=replace(dispatch.BACKENDS["triton"], applies=lambda *_: True)
         ),
-        mock.patch.object(packing, "is_traced", lambda: False),  # The counter is no tracer.
-        mock.patch.object(packed, "_has_flash", lambda q: True),
+        mock.patch.object(packing, "is_traced", return_value=False),  # The counter is no tracer.
+        mock.patch.object(packed, "_has_flash", return_value=True),
     ):
         reads = {name: host_reads(name) for name in MIXERS}
         arms = [r for preset in ("ccq-500m", "ccq-1.3b") for r in members(preset, [], Overrides())]

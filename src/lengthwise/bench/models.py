@@ -38,9 +38,10 @@ FOREIGN: dict[str, tuple[str, dict[str, Any]]] = {
         {**LINEAR_ONLY, "mlp_layer_types": ["dense"] * 2, "pad_token_id": 0},
     ),
 }
+FOREIGN_TOKENS = 512
 WORKLOADS: dict[str, Callable[[Any], Work]] = {
-    "prefill of 512 tokens": lambda model: workloads.prefill(model, 512),
-    "training on 512 tokens": lambda model: workloads.training(model, 1, 512),
+    "prefill": lambda model: workloads.prefill(model, FOREIGN_TOKENS),
+    "training step": lambda model: workloads.training(model, 1, FOREIGN_TOKENS),
     "decoding at batch 1": lambda model: workloads.decoding(model, 1),
     "decoding at batch 8": lambda model: workloads.decoding(model, 8),
 }

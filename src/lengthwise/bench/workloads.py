@@ -44,7 +44,8 @@ def decoding(model: Any, batch: int) -> Work:
     """One greedy token for each row, from the cache of those before."""
     ids = tokens(model, batch, 1)
     options: dict[str, Any] = {"use_cache": True}
-    if set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}:
+    only_linear = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
+    if only_linear and model.config.model_type != "mamba2":
         # transformers' cache cannot work these out unless the model has an attention layer.
         options |= {"attention_mask": {"linear_attention": None}, "position_ids": 0 * ids}
     model.eval()

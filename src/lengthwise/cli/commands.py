@@ -268,8 +268,9 @@ def bench(
     suite: Annotated[
         list[str] | None,
         Option(
-            help="ops, sizes, kda, step, threads, length, text, lm-tiny, speed-up, ccq, ccq-length, "
-            "ccq-steps, all of those, or gpu. Repeatable. Default: ops, step and lm-tiny."
+            help="ops, sizes, kda, step, threads, length, text, lm-tiny, speed-up, ccq, "
+            "ccq-length, ccq-steps, all of those, or gpu. Repeatable. "
+            "Default: ops, step and lm-tiny."
         ),
     ] = None,
     shape: Annotated[

@@ -37,7 +37,8 @@ def evaluate(
 
     Args:
         model: A run folder, a model folder or a Hub name, of ours or any transformers causal LM.
-            A peft adapter's folder is merged into its base. A study's folder stands for each of its finished runs.
+            A peft adapter's folder is merged into its base.
+            A study's folder stands for each of its finished runs.
         tasks: Those of docs/evaluation.md. Defaults to the kind that the model was trained on.
         data: Text to score or to hide needles in: paths, ``NAME=PATH``, or a mapping of names to
             paths. The name of a LongBench task stands for its documents.

@@ -82,7 +82,8 @@ class LengthwiseCache(Cache):
         """Keep these rows, each as its own copy."""
         self._apply(lambda x: x.index_select(0, beam_idx.to(x.device)))
 
-    batch_select_indices = reorder_cache
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(torch.arange(self.batch_size).repeat_interleave(repeats))

@@ -69,7 +69,7 @@ class Documents:
 
         def binned(x: Tensor) -> Tensor:
             spread = x.new_zeros(bins * size, *x.shape[1:]).index_copy(0, slots, x)
-            return spread.unflatten(0, (bins, size))
+            return torch.unflatten(spread, 0, (bins, size))
 
         # Pads form a document of their own, with the number 0.
         owners, places = binned(self.numbers + 1), torch.arange(size, device=q.device)

@@ -100,7 +100,7 @@ def chunk_gated_delta_rule(
 
 
 def chunk_kda(*args: Any, safe_gate: bool = False, **named: Any) -> Result:
-    """`chunk_gated_delta_rule` with g of [B, T, HV, K]. `safe_gate` only picks a kernel of FLA's."""
+    """`chunk_gated_delta_rule` with g of [B, T, HV, K]. `safe_gate` changes no result."""
     return chunk_gated_delta_rule(*args, **named)
 
 
@@ -160,7 +160,7 @@ def fused_recurrent_kda(
     **named: Any,
 ) -> Result:
     """`chunk_kda`."""
-    gate = {"A_log": A_log, "dt_bias": dt_bias}
+    gate: dict[str, Any] = {"A_log": A_log, "dt_bias": dt_bias}
     return chunk_kda(q, k, v, g, beta, scale, initial_state, output_final_state, **gate, **named)
 
 

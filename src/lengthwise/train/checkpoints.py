@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 from collections import ChainMap
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,18 @@ def save(
 ) -> None:
     """Every rank calls it. `carried` is where each row ended, with state passing."""
     path = folder / f"step-{position.step:08d}"
-    kinds = {WEIGHTS: optimizer.parameters, MOMENTS: optimizer.state()}
+    kinds: dict[str, Mapping[str, Tensor]] = {
+        WEIGHTS: optimizer.parameters,
+        MOMENTS: optimizer.state(),
+    }
     if carried:
         kinds[CARRIED] = {str(n): x for n, x in enumerate(carried)}
     shares = {kind: files.share(tensors, team.index, team.count) for kind, tensors in kinds.items()}
     if any(team.gather(None in shares.values())):
         raise not_finite("A weight or its momentum", position.step)
     with new_folder(path) if ranks.is_main() else nullcontext() as own_draft:
-        draft, checksums, fault = team.gather(own_draft)[0], {}, None
+        draft, fault = team.gather(own_draft)[0], None
+        checksums: dict[str, int] = {}
         assert draft is not None
         try:
             for kind, tensors in shares.items():

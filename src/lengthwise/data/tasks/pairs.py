@@ -114,7 +114,7 @@ class PairsTask(QuestionTask):
 
     def _running(self, digits: Ids) -> Ids:
         if self.group is None:
-            return digits.cumsum(1) % self.modulus
+            return np.asarray(digits.cumsum(1) % self.modulus)
         return groups.running_products(self.group, digits)
 
     def asked_positions(self, tokens: Tensor, length: int) -> Tensor:

@@ -55,7 +55,8 @@ def load(source: str, dtype: torch.dtype | str) -> Any:
 def take_apart(model: Any) -> tuple[LengthwiseConfig, dict[str, Tensor], GenerationConfig]:
     """It leaves the model empty, so that a tensor which is rearranged is freed at once."""
     family = family_of(model.config.model_type, type(model).__name__)(model.config)
-    config, theirs, ours = _read_config(family), model.state_dict(), {}
+    config, theirs = _read_config(family), model.state_dict()
+    ours: dict[str, Tensor] = {}
     # A checkpoint with a head of its own is not tied, whatever its config says.
     config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
     model.to_empty(device="meta")

@@ -21,7 +21,7 @@ RECURRENCES: dict[str, Callable[..., Any]] = {
     "fused_recurrent_kda": kernel_layers.delta_rule,
     "mamba_chunk_scan_combined": kernel_layers.mamba_scan,
 }
-KERNELS = RECURRENCES | {
+KERNELS: dict[str, Callable[..., Any]] = RECURRENCES | {
     "selective_state_update": kernel_layers.mamba_step,
     "causal_conv1d_fn": kernel_layers.convolution,
     "causal_conv1d_update": kernel_layers.convolution_step,
@@ -86,7 +86,7 @@ class _Forward:
 
     __name__ = "forward"
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, layer: Any, *args: Any, **named: Any) -> Any:
         try:
             return KERNELS[layer.kernel_layer_name](layer, *args, **named)

@@ -6,6 +6,8 @@ from lengthwise.models.interop.families.mamba2 import Mamba2
 from lengthwise.models.interop.families.olmo_hybrid import OlmoHybrid
 from lengthwise.models.interop.families.qwen3_5 import Qwen35
 
+__all__ = ["FAMILIES", "Family"]
+
 # By the config's model type.
 FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Llama),
