@@ -14,6 +14,11 @@ from tests import small
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 NATIVE = [f"native-{name}" for name in builds.SUPPORTED] or ["native-missing"]
+# fla-core's KDA takes the interpreter half a minute a test, so without a GPU only these run it.
+KDA_INTERPRETED = (
+    "test_odd_sizes_and_many_saved_states",
+    "test_packed_documents_equal_separate_runs",
+)
 
 
 def pytest_addoption(parser):
@@ -54,7 +59,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if not config.option.triton:
             return not item.get_closest_marker("triton")
-        slow = item.get_closest_marker("long") and not torch.cuda.is_available()
+        slow_kda = "-delta_channel" in item.name and item.originalname not in KDA_INTERPRETED
+        slow = (item.get_closest_marker("long") or slow_kda) and not torch.cuda.is_available()
         if slow or item.get_closest_marker("large"):
             return False
         return "backend" in item.fixturenames or item.get_closest_marker("triton")

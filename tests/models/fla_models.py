@@ -20,6 +20,7 @@ from tests.zoo import randomise
 prepare_fla()
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 2}
+ONE_LAYER = {**SIZES, "num_hidden_layers": 1}
 CONFIGS = {
     "gla": models.GLAConfig(expand_k=1, expand_v=2, **SIZES),
     "gla-conv-unfused": models.GLAConfig(
@@ -34,19 +35,17 @@ CONFIGS = {
         use_short_conv=False,
         **SIZES,
     ),
-    "kda": models.KDAConfig(head_dim=16, num_v_heads=4, allow_neg_eigval=True, **SIZES),
-    "kda-bounded": models.KDAConfig(
-        head_dim=16, lower_bound=-1.0, **SIZES | {"num_hidden_layers": 1}
-    ),
+    "kda": models.KDAConfig(head_dim=16, num_v_heads=4, allow_neg_eigval=True, **ONE_LAYER),
+    "kda-bounded": models.KDAConfig(head_dim=16, lower_bound=-1.0, **ONE_LAYER),
     "product": models.GatedDeltaProductConfig(
         head_dim=16,
         num_householder=3,
         use_forget_gate=True,
         allow_neg_eigval=True,
-        **SIZES | {"num_hidden_layers": 1},
+        **ONE_LAYER,
     ),
     "product-plain": models.GatedDeltaProductConfig(
-        head_dim=16, num_householder=2, use_output_gate=False, **SIZES | {"num_hidden_layers": 1}
+        head_dim=16, num_householder=2, use_output_gate=False, **ONE_LAYER
     ),
     "hybrid": models.GLAConfig(
         expand_k=1,
@@ -72,7 +71,10 @@ for name, config in CONFIGS.items():
     kind = getattr(models, type(config).__name__.replace("Config", "ForCausalLM"))
     model, folder = randomise(kind(config)).eval(), Path(sys.argv[1], name)
     model.save_pretrained(folder, max_shard_size="100KB" if name == "gla" else "1GB")
-    tokens = torch.randint(50, (1, 70))  # Beyond 64 tokens FLA uses its chunked kernels.
+    # Beyond 64 tokens FLA uses its chunked kernels. DeltaProduct's does not take fp32.
+    tokens = torch.randint(
+        50, (1, 20 if name in ("kda-bounded", "product", "product-plain") else 70)
+    )
     with torch.no_grad():
         logits = model(tokens, use_cache=False).logits
     save_file({"tokens": tokens, "logits": logits}, folder.with_suffix(".safetensors"))

@@ -1,6 +1,5 @@
-"""transformers' Qwen3.5, as it runs on a CPU."""
+"""transformers' delta rules, as they run on a CPU."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
@@ -8,15 +7,7 @@ import transformers
 
 
 def qwen(family: str = "qwen3_5") -> Any:
-    """With FLA installed, earlier 5.x releases swap in its GPU kernel on import. So hide FLA."""
-    hidden = "fla" not in sys.modules
-    if hidden:
-        sys.modules["fla"] = None  # type: ignore[assignment]
-    try:
-        return import_module(f"transformers.models.{family}.modeling_{family}")
-    finally:
-        if hidden:
-            del sys.modules["fla"]
+    return import_module(f"transformers.models.{family}.modeling_{family}")
 
 
 def qwen_model(layer_types: list[str], heads: int, head_dim: int, **sizes: Any) -> Any:

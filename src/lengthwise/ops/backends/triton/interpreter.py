@@ -4,9 +4,11 @@ import builtins
 import sys
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import torch
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from lengthwise.ops.backends.triton.support import interpreted
 
@@ -29,6 +31,18 @@ def prepare_fla() -> None:
     import_module("fla.ops")
     import_module("fla.modules")
     Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]
+    _load_with_boolean_masks()
     for name, module in list(sys.modules.items()):
         if name.startswith(("fla.ops", "fla.modules")):
             vars(module)["range"] = lambda *bounds: map(_Index, builtins.range(*bounds))
+
+
+def _load_with_boolean_masks() -> None:
+    """One of KDA's masks comes out as integers in the interpreter, which then refuses it."""
+    load = InterpreterBuilder.create_masked_load
+
+    def masked_load(builder: Any, pointers: Any, mask: Any, *others: Any, **named: Any) -> Any:
+        flags = TensorHandle(mask.data.astype(bool), mask.dtype)
+        return load(builder, pointers, flags, *others, **named)
+
+    InterpreterBuilder.create_masked_load = masked_load
