@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lengthwise import nn
-from lengthwise.nn import attention, pages
+from lengthwise.nn import pages
 from lengthwise.nn.states import tensors_of
 from tests.zoo import close, randomise
 
@@ -56,7 +56,7 @@ def test_an_untrained_suffix_match_finds_what_followed_the_longest_suffix():
 @pytest.mark.parametrize("sizes", [[40], [1] * 40, [7, 1, 20, 1, 11]], ids=len)
 @torch.no_grad()
 def test_a_window_is_attention_over_the_latest_real_tokens(by, sizes, monkeypatch):
-    monkeypatch.setattr(attention, "WINDOW_QUERIES", 8)
+    monkeypatch.setattr("lengthwise.nn.window.QUERIES", 8)
     whole = randomise(nn.Attention(16, 2, num_kv_heads=1, log_scale=True))
     layer = nn.Attention(
         16, 2, num_kv_heads=1, log_scale=True, window=5 if by == "window" else None

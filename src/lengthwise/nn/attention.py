@@ -31,6 +31,7 @@ from lengthwise.nn.rotary import Rotary
 from lengthwise.nn.shortcuts import bypassable, is_plain
 from lengthwise.nn.states import map_tensors
 from lengthwise.nn.suffix import SuffixMatch
+from lengthwise.nn.window import Window
 from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.history import over_history
 from lengthwise.ops.packing import Layout, keep
@@ -38,7 +39,6 @@ from lengthwise.ops.precision import no_autocast, state_dtype, widen
 
 # Up to this many keys, a CPU trains attention in fp32: its bf16 backward pass is up to 5× slower.
 SHORT = 256
-WINDOW_QUERIES = 256  # at a time, or the window's size if that is more
 KEY_EPS = 1e-6
 OWN_KEY_SHARE = 0.5  # of a key's own projection, beside the suffix before it
 RECENCY_GAIN = 16.0
@@ -344,35 +344,17 @@ class Attention(Mixer[AttentionState], HasBackend):
         self, q: Tensor, new: Page, mask: Tensor | None, state: AttentionState | None, inplace: bool
     ) -> tuple[Tensor, Pages]:
         assert self.window is not None
-        window, span, length = self.window, self._span or self.window, new.size
-        real = q.new_ones(len(q), length, dtype=torch.bool) if mask is None else mask
+        real = q.new_ones(len(q), new.size, dtype=torch.bool) if mask is None else mask
         if state is None:
-            kept, count = ring.empty(new, window), real.new_zeros(len(q), dtype=torch.int64)
+            kept, count = ring.empty(new, self.window), real.new_zeros(len(q), dtype=torch.int64)
         else:
             kept, count = Page(*(x.to(q) for x in state.stored.pages[0])), state.count
-        if inplace and length == 1 and is_writable(kept.keys):
-            ring.write_token(kept, new, count, real)
-            count = count + real[:, 0]
-            visible = ring.positions(count, window) >= F.relu(count - span)[:, None]
-            o = self._softmax(q, kept, (visible | ~real)[:, None])
-            return o, Pages((kept,), None)
-
-        outputs, size = [], max(WINDOW_QUERIES, window)
-        for start in range(0, length, size):
-            part, flags = new.part(start, start + size), real[:, start : start + size]
-            own = count[:, None] + flags.cumsum(1) - 1
-            seen, places = part, own.masked_fill(~flags, -1)
-            if state is not None or start:
-                seen = Pages((kept, part), None).joined()
-                places = torch.cat([ring.positions(count, window), places], 1)
-            ages = own[:, :, None] - places[:, None]
-            visible = (places >= 0)[:, None] & (ages >= 0) & (ages < span)
-            # A pad's output is dropped. It sees all, so that no row of the softmax is empty.
-            outputs.append(
-                self._softmax(q[:, :, start : start + size], seen, visible | ~flags[..., None])
-            )
-            kept, count = ring.written(kept, part, count, flags), count + flags.sum(1)
-        return torch.cat(outputs, 2), Pages((kept,), None)
+        window = Window(kept, count, self._span or self.window, self._softmax)
+        if inplace and new.size == 1 and is_writable(kept.keys):
+            o = window.step(q, new, real)
+        else:
+            o = window.attend(q, new, real, fresh=state is None)
+        return o, Pages((window.kept,), None)
 
     def _softmax(
         self, q: Tensor, seen: Page, visible: Tensor | None, causal: bool = False

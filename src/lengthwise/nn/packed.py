@@ -3,17 +3,14 @@
 Shapes: T tokens, N documents, L the longest one's length, H heads, K head size.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lengthwise.nn.pages import Page
+from lengthwise.nn.pages import Page, Softmax
 from lengthwise.ops.packing import keep, on_device
 
-# (queries, keys and values, what each query sees or None, causal) -> output
-Softmax = Callable[[Tensor, Page, Tensor | None, bool], Tensor]
 LARGEST_FLASH_HEAD = 256
 
 

@@ -3,7 +3,7 @@
 Shapes: N sequences, H key heads, G query heads for each, T new tokens, S tokens, K and V sizes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +31,10 @@ class Page(NamedTuple):
 
     def part(self, start: int, end: int) -> "Page":
         return Page(self.keys[:, :, start:end], self.values[:, :, start:end])
+
+
+# (queries, keys and values, what each query sees or None, causal) -> output
+Softmax = Callable[[Tensor, Page, Tensor | None, bool], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
