@@ -53,6 +53,19 @@ def test_a_word_is_the_product_of_its_permutation_matrices(group, order):
 
 
 @pytest.mark.parametrize(
+    ("group", "moved", "count"), [("S5", 2, 11), ("S5", 3, 31), ("S5", 5, 120), ("A5", 3, 21)]
+)
+def test_a_word_can_keep_to_permutations_that_move_few_points(group, moved, count):
+    matrices = [np.eye(5)[list(p)] for p in permutations(range(5))]
+    matrices = [m for m in matrices if group == "S5" or np.linalg.det(m) > 0]
+    words = rows(200, task="word_problem", group=group, moved=moved)
+    drawn = {element for inputs, _ in words for element in inputs[1:]}
+    assert len(drawn) == count
+    assert all(5 - np.trace(matrices[element]) <= moved for element in drawn)
+    assert len({product for _, targets in words for product in targets[1:]}) == len(matrices)
+
+
+@pytest.mark.parametrize(
     ("settings", "modulus"), [({"task": "parity"}, 2), ({"task": "word_problem", "group": "Z7"}, 7)]
 )
 def test_a_cyclic_word_is_a_sum(settings, modulus):
@@ -97,6 +110,8 @@ def test_state_recall_follows_the_pointers(swaps):
         ({"task": "word_problem"}, "needs a group"),
         ({"task": "word_problem", "group": "S6"}, "S5, got 'S6'"),
         ({"task": "parity", "group": "S3"}, "use task: word_problem"),
+        ({"task": "parity", "moved": 2}, "for a group of permutations"),
+        ({"task": "word_problem", "group": "A5", "moved": 2}, "at least 3"),
         ({"task": "mqar", "pairs": 5}, "at least 20"),
         ({"task": "mqar", "pairs": 4, "vocab": 8}, "10 or more"),
         ({"task": "state_recall", "bits": 4}, "nor pointers bits"),

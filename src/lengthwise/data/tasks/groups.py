@@ -28,7 +28,7 @@ def products(group: str) -> NDArray[np.int64]:
     size = int(group[1:])
     if group.startswith("Z"):
         return np.add.outer(np.arange(size), np.arange(size)) % size
-    elements = [p for p in permutations(range(size)) if group.startswith("S") or _is_even(p)]
+    elements = _permutations(group)
     number = {element: n for n, element in enumerate(elements)}
     return np.array([[number[tuple(b[i] for i in a)] for b in elements] for a in elements])
 
@@ -39,6 +39,19 @@ def running_products(group: str, elements: NDArray[np.int64]) -> NDArray[np.int6
     for place in range(1, elements.shape[1]):
         running[:, place] = table[running[:, place - 1], elements[:, place]]
     return running
+
+
+@cache
+def moving_at_most(group: str, points: int) -> NDArray[np.int64]:
+    """The permutations that move no more than so many points. Two leaves the swaps and identity."""
+    elements = np.array(_permutations(group))
+    moved = (elements != elements[0]).sum(axis=1)
+    return np.flatnonzero(moved <= points)
+
+
+def _permutations(group: str) -> list[tuple[int, ...]]:
+    every = permutations(range(int(group[1:])))
+    return [p for p in every if group.startswith("S") or _is_even(p)]
 
 
 def _is_even(permutation: tuple[int, ...]) -> bool:
