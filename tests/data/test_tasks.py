@@ -102,3 +102,12 @@ def test_the_values_of_pairs_can_be_permutations():
         assert min(row[1:19:2]) >= pairs.FIRST_VALUE + 6
     with pytest.raises(ValueError, match="either a modulus or a group"):
         PairsTask(task="joint", group="S3", modulus=6)
+
+
+def test_the_values_of_pairs_can_be_swaps_alone():
+    tokens = PairsTask(task="joint", group="S3", moved=2).ask(RNG, 50, 9, 1).tokens
+    elements = list(permutations(range(3)))
+    values = {elements[token - pairs.FIRST_VALUE] for token in tokens[:, 2:19:2].flatten()}
+    assert values == {(0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 1, 0)}
+    with pytest.raises(ValueError, match="for a group of permutations"):
+        PairsTask(task="joint", moved=2)

@@ -1,6 +1,6 @@
 # Every mixer, and a hybrid, on the field's tasks for recall and for tracking a state.
 #
-# To add your own, extend this recipe with one arm: see docs/extending.md.
+# To add your own, extend this recipe with one arm: see docs/studies.md.
 version: 2
 model: {hidden_size: 64, intermediate_size: 64}
 data: {task: parity}
@@ -15,23 +15,33 @@ train:
 eval: {limit: 200}
 study:
   seeds: [0]
-  sweep: {train.optimizer.muon_lr: [0.005, 0.02]}
+  sweep: {train.optimizer.muon_lr: [0.01, 0.02]}
   baseline: gated-deltanet
   tasks:
     mqar: {data: {task: mqar, pairs: 8, vocab: 128}, train.steps: 800}
     parity: {train.min_length: 2}
-    s3: {data: {task: word_problem, group: S3}, train.min_length: 2, train.steps: 800}
+    s3:
+      data: {task: word_problem, group: S3}
+      train.steps: 800
+      train.batch_size: 64
+      train.length: 16
+      train.min_length: 2
     s5:
       data: {task: word_problem, group: S5}
-      train.length: 12
-      train.min_length: 2
-      train.steps: 2000
+      train.steps: 2500
+      train.batch_size: 96
+      train.length: 8
+      train.min_length: 4
+      # Swaps come first. Given all 120 elements at once, a model stalls at products of two.
+      train.task_curriculum: {setting: moved, start: 2, end: 5, metric: accuracy, at_least: 0.9}
     flip-flop: {data: {task: flip_flop}, train.steps: 250}
     state-recall:
       data: {task: state_recall, bits: 4, pointers: 3, asked: 3}
-      train.length: 8
+      train.steps: 1500
+      train.batch_size: 96
+      train.length: 4
       train.min_length: 1
-      train.steps: 1200
+      train.curriculum: {start: 1, metric: accuracy, at_least: 0.9, every: 25}
   arms:
     attention: {model.layers: [&attention {mixer: attention, num_heads: 2, key_shift: true, repeat: 2}]}
     lstm: {model.layers: [{mixer: lstm, repeat: 2}], train.optimizer.muon_also: [lstm]}

@@ -41,9 +41,25 @@ def running_products(group: str, elements: NDArray[np.int64]) -> NDArray[np.int6
     return running
 
 
+def draw(
+    rng: np.random.Generator, group: str, moved: int | None, shape: tuple[int, ...]
+) -> NDArray[np.int64]:
+    """Random elements. With `moved`, only permutations that move at most so many points."""
+    allowed = np.arange(len(products(group))) if moved is None else _moving_at_most(group, moved)
+    return allowed[rng.integers(len(allowed), size=shape)]
+
+
+def check_moved(group: str | None, moved: int | None) -> None:
+    if moved is None:
+        return
+    if group not in PERMUTATION_GROUPS:
+        raise ValueError("moved is for a group of permutations: S3, S4, A5 or S5.")
+    if len(_moving_at_most(group, moved)) == 1:
+        raise ValueError(f"{group} has no swaps, so moved must be at least 3.")
+
+
 @cache
-def moving_at_most(group: str, points: int) -> NDArray[np.int64]:
-    """The permutations that move no more than so many points. Two leaves the swaps and identity."""
+def _moving_at_most(group: str, points: int) -> NDArray[np.int64]:
     elements = np.array(_permutations(group))
     moved = (elements != elements[0]).sum(axis=1)
     return np.flatnonzero(moved <= points)

@@ -34,11 +34,13 @@ class PairsTask(QuestionTask):
     keys_in_use: Size | None = None  # for a curriculum; see `_keys`
     modulus: int = Field(default=USUAL_MODULUS, ge=2, le=2**20)
     group: groups.Group | None = None  # such as S3, in place of the sum
+    moved: int | None = Field(default=None, ge=2)  # the most points that such a value moves
 
     @model_validator(mode="after")
     def _has_one_operation(self) -> Self:
         if self.group is not None and self.modulus != USUAL_MODULUS:
             raise ValueError("give either a modulus or a group.")
+        groups.check_moved(self.group, self.moved)
         return self
 
     @property
@@ -77,7 +79,10 @@ class PairsTask(QuestionTask):
     def ask(self, rng: np.random.Generator, rows: int, length: int, queries: int) -> Questions:
         self.check_length(length)
         keys, askable = self._keys(rng, rows, length)
-        digits = rng.integers(self.values, size=keys.shape)
+        if self.group is None:
+            digits = rng.integers(self.modulus, size=keys.shape)
+        else:
+            digits = groups.draw(rng, self.group, self.moved, keys.shape)
         values = FIRST_VALUE + digits
         tokens = np.hstack(
             [np.full((rows, 1), BOS), np.stack([keys, values], -1).reshape(rows, -1)]

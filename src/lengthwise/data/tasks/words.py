@@ -27,16 +27,7 @@ class WordProblem(Task):
             raise ValueError(f"parity is the group Z2. For {self.group}, use task: word_problem.")
         if self.task == "word_problem" and "group" not in self.model_fields_set:
             raise ValueError("word_problem needs a group, such as Z5, S3, S4, A5 or S5.")
-        return self
-
-    @model_validator(mode="after")
-    def _has_elements(self) -> Self:
-        if self.moved is None:
-            return self
-        if self.group not in groups.PERMUTATION_GROUPS:
-            raise ValueError(f"moved is for a group of permutations, and {self.group} is none.")
-        if len(groups.moving_at_most(self.group, self.moved)) == 1:
-            raise ValueError(f"{self.group} has no swaps, so moved must be at least 3.")
+        groups.check_moved(self.group, self.moved)
         return self
 
     @property
@@ -49,8 +40,7 @@ class WordProblem(Task):
 
     def draw(self, rng: np.random.Generator, rows: int, length: int) -> Examples:
         order = self.vocab_size - 1
-        allowed = groups.moving_at_most(self.group, self.moved) if self.moved else np.arange(order)
-        elements = allowed[rng.integers(len(allowed), size=(rows, length))]
+        elements = groups.draw(rng, self.group, self.moved, (rows, length))
         products = groups.running_products(self.group, elements)
         first = (0, 0), (1, 0)
         return Examples(
