@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 import lengthwise
+from lengthwise.jobs import train
 
 ROOT = Path(__file__).parents[1]
 ROUNDS, CONTEXT, DECODED = 3, 20_480, 50
@@ -32,10 +33,10 @@ FULL_LENGTH = {"train.curriculum": None, "train.min_length": None}
 
 
 def training_step(presets: Path, name: str) -> float:
-    steps, text = STEPS[name], ROOT / "docs" if name == "lm-tiny" else None
+    steps, text = STEPS[name], sorted(ROOT.glob("docs/*.md")) if name == "lm-tiny" else None
     with tempfile.TemporaryDirectory() as out:
         recipe = presets / f"{name}.yaml"
-        run = lengthwise.train(recipe, data=text, out=out, steps=steps, changes=QUIET | FULL_LENGTH)
+        run = train(recipe, data=text, out=out, steps=steps, changes=QUIET | FULL_LENGTH)
         rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         clock = {row["step"]: row["seconds"] for row in rows if "loss" in row}
     return (clock[steps] - clock[steps // 2]) / (steps // 2)
@@ -94,9 +95,13 @@ def compare(commit: str, file: Path) -> None:
     ):
         for (work, target), threads in product(TARGETS.items(), (1, 2)):
             times: dict[Any, list[float]] = {ours: [], theirs: []}
-            for _, side in product(range(ROUNDS), times):
+            # Decoding is quick, and its first rounds are slowed by fresh memory.
+            unused = ROUNDS if work == DECODING else 0
+            for turn, side in product(range(unused + ROUNDS), times):
                 print(json.dumps([work, threads]), file=side.stdin, flush=True)
-                times[side].append(1000 * float(side.stdout.readline()))
+                seconds = float(side.stdout.readline())
+                if turn >= unused:
+                    times[side].append(1000 * seconds)
             kind = "decoding step" if work == DECODING else "whole training step"
             with using_threads(threads):
                 contest = Contest(kind, work, ROUNDS)

@@ -10,13 +10,20 @@ study:
   seeds: [0, 1, 2]
   arms:
     s3: {}
-    s5:  # An attempt, which fails: the LSTM does not get past products of three elements.
+    s5-swaps:  # The values are swaps of five things. Their product is any of 120 permutations.
       data.group: S5
-      model.hidden_size: 128
-      train.steps: 11000
-      train.phases.0.steps: 10000
+      data.moved: 2
+      model.intermediate_size: 96
+      model.layers.0.parallel.0.0:
+        mixer: delta_product
+        num_householder: 4
+        num_heads: 2
+        head_dim: 32
+        expand_v: 1
+        use_forget_gate: false
+      train.steps: 4500
+      train.phases.0: {name: recurrent, attention: false, steps: 3500, schedule: {decay: 0.3}}
       train.phases.1.steps: 1000
       train.batch_size: 64
-      train.optimizer: {name: muon, muon_lr: 0.01, lr: 0.005, weight_decay: 0.03, muon_also: [lstm]}
-      eval.lengths: [2, 3, 4, 32]
-      study.seeds: [100]
+      train.optimizer: {name: muon, muon_lr: 0.01, lr: 0.005, weight_decay: 0.05}
+      study.seeds: [0]
