@@ -116,7 +116,7 @@ def test_commands_have_the_options_and_arms_that_they_name(script):
     for name, *words in commands(script):
         given = typer.main.get_command(app).commands[name].make_context(name, words)
         assert not given.args
-        if (recipe := given.params.get("recipe")) and not recipe.endswith(".yaml"):
+        if (recipe := given.params.get("recipe")) and ".yaml" not in recipe:
             assert loading.members(recipe, list(given.params.get("arm") or []), loading.Overrides())
 
 

@@ -92,7 +92,9 @@ def test_a_mistake_exits_with_2_and_one_message(
     paths = {"RUN": text_run, "PAIRS": pairs_recipe, "TEXT": corpus}
     status, _, err = run(*(paths.get(word, word) for word in command.split()))
     assert status == 2
-    (line,) = err.splitlines()
+    *opening, line = err.splitlines()
+    assert len(opening) <= 1  # A command first says what it is doing.
+    assert line.startswith("Error: ")
     assert message in line
 
 

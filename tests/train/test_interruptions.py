@@ -109,8 +109,8 @@ def test_a_full_disk(room, train, tmp_path):
 def test_broken_weights_are_never_saved(train, tmp_path, monkeypatch):
     step = Optimizer.step
 
-    def spoil(self, rates):
-        step(self, rates)
+    def spoil(self, *rates):
+        step(self, *rates)
         if (tmp_path / "checkpoints" / "step-00000002").exists():
             self.parameters["lm_head.weight"].data[0, 0] = torch.inf
 

@@ -96,7 +96,8 @@ def sped_up(rounds: int) -> Iterator[Comparison]:
         stock = kind(kind.config_class(**sizes))
         models, ids = (speed_up(deepcopy(stock)), stock), workloads.tokens(stock, 1, 100)
         with torch.no_grad():
-            Contest("speed_up", name, rounds).check(*([model(ids).logits] for model in models))
+            logits = [[model(ids, use_cache=False).logits] for model in models]
+        Contest("speed_up", name, rounds).check(*logits)
         for work, build in WORKLOADS.items():
             own, other = map(build, models)
             yield Contest(f"speed_up, {work}", name, rounds).time(own, "transformers", other)

@@ -37,17 +37,23 @@ def training(model: Any, batch: int, length: int, update: bool = True) -> Work:
 
 def prefill(model: Any, length: int) -> Work:
     ids = tokens(model, 1, length)
-    return torch.inference_mode()(lambda: model.eval()(ids, use_cache=True, logits_to_keep=1))
+    options = _with_cache(model, ids)
+    return torch.inference_mode()(lambda: model.eval()(ids, logits_to_keep=1, **options))
 
 
-def decoding(model: Any, batch: int) -> Work:
-    """One greedy token for each row, from the cache of those before."""
-    ids = tokens(model, batch, 1)
+def _with_cache(model: Any, ids: Tensor) -> dict[str, Any]:
     options: dict[str, Any] = {"use_cache": True}
     only_linear = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
     if only_linear and model.config.model_type != "mamba2":
         # transformers' cache cannot work these out unless the model has an attention layer.
         options |= {"attention_mask": {"linear_attention": None}, "position_ids": 0 * ids}
+    return options
+
+
+def decoding(model: Any, batch: int) -> Work:
+    """One greedy token for each row, from the cache of those before."""
+    ids = tokens(model, batch, 1)
+    options = _with_cache(model, ids)
     model.eval()
 
     @torch.inference_mode()
