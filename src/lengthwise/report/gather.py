@@ -168,7 +168,9 @@ def panels(runs: list[Run]) -> list[Panel]:
         if about.chart_per_arm:
             setting = f"{arm}, {setting}"
         key = (score.task, score.metric, setting)
-        panel = found.setdefault(key, Panel(*key, about, str(run.info.get("unit", "tokens"))))
+        panel = found.setdefault(key, Panel(*key, about, unit=""))
+        if run.info and not panel.unit:  # Results that stand without their runs do not say.
+            panel.unit = str(run.info.get("unit", "tokens"))
         if isinstance(trained := run.info.get("training_length"), int):
             panel.training_lengths.add(trained)
         name = (arm, ", ".join(words.values()))

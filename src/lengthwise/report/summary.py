@@ -28,9 +28,8 @@ def of_finding(finding: Finding) -> Summary:
         held = f"within {HELD_LOSS - 1:.0%} of that"
     else:
         held = f"at {HELD_SHARE:.0%} of that"
-    notes = [
-        f"Lengths are in {panel.unit}. A length is held while the score stays {held} in training."
-    ]
+    unit = f"Lengths are in {panel.unit}. " if panel.unit else ""
+    notes = [f"{unit}A length is held while the score stays {held} in training."]
     if gaps:
         notes.append(
             f"Differences are at {finding.longest:,}, with 95% intervals. A verdict needs both to "
