@@ -15,11 +15,10 @@ from pathlib import Path
 
 import torch
 
-from lengthwise import hardware
 from lengthwise.bench.kernels import FORWARD
 from lengthwise.bench.problems import SHAPES, Problem
+from lengthwise.bench.suites import processor
 from lengthwise.bench.timing import Contest, using_threads
-from lengthwise.ops.backends.native import builds
 from lengthwise.runs.comparisons import Comparison
 
 Call = Callable[[], torch.Tensor]
@@ -88,7 +87,7 @@ def zentorch(problem: Problem) -> Call:
 if __name__ == "__main__":
     rivals = {"OpenVINO": openvino, "zentorch": zentorch}
     installed = [name for name in rivals if find_spec(name.lower())]
-    machine = f"{hardware.device_name(torch.device('cpu'))}, {builds.instruction_set()}"
+    machine = processor()
     for rival, threads, shape in product(installed, (1, 2), SHAPES):
         with using_threads(threads):
             problem, contest = Problem(SHAPES[shape]), Contest(FORWARD, shape, ROUNDS)

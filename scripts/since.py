@@ -78,9 +78,9 @@ def build(commit: str) -> Path:
 
 
 def compare(commit: str, file: Path) -> None:
-    from lengthwise import hardware
+    # The earlier commit runs this file too, and may lack these.
+    from lengthwise.bench.suites import processor
     from lengthwise.bench.timing import Contest, using_threads
-    from lengthwise.ops.backends.native import builds
     from lengthwise.runs.comparisons import Comparison
 
     built = build(commit)
@@ -88,7 +88,7 @@ def compare(commit: str, file: Path) -> None:
     # -S leaves out this checkout's editable install, which would come before any path.
     earlier = {**os.environ, "PYTHONPATH": os.pathsep.join([str(built), *site.getsitepackages()])}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    machine = f"{hardware.device_name(torch.device('cpu'))}, {builds.instruction_set()}"
+    machine = processor()
     with (
         subprocess.Popen([sys.executable, *script], **pipes) as ours,
         subprocess.Popen([sys.executable, "-S", *script], env=earlier, **pipes) as theirs,

@@ -46,8 +46,7 @@ def measure(
     chosen = [name for name in table if name in named or ("all" in named and name != "gpu")]
     if min([rounds, *counts]) < 1:
         raise UserError("`rounds` and `threads` must be at least 1.")
-    build = _instruction_set()
-    machines = dict.fromkeys(chosen, f"{hardware.device_name(torch.device('cpu'))}, {build}")
+    machines = dict.fromkeys(chosen, processor())
     if "gpu" in chosen:
         machines["gpu"] = hardware.device_name(gpu.device())
     if file is not None:
@@ -69,6 +68,11 @@ def measure(
     if file is not None and (svg := speed_chart(Comparison.read(file))):
         write_text(file.with_suffix(".svg"), svg)
     return found
+
+
+def processor() -> str:
+    """How a results file names this CPU and the kernels' build."""
+    return f"{hardware.device_name(torch.device('cpu'))}, {_instruction_set()}"
 
 
 def _instruction_set() -> str:
