@@ -92,7 +92,7 @@ class Worker {
   }
 
   void differentiate_keys(Index head, Index first, Index earlier) {
-    const Matrix xw = stack_, wx = stack_.from_row(kChunk), G = d_moments_.second;
+    const Matrix G = d_moments_.second;
     float weights[kChunk];
     block_.clear();
     for (int i = kChunk - 1; i >= 0; --i) {
@@ -107,22 +107,28 @@ class Worker {
     add(d_moments_.first[0], 1.f, block_[0], K_);
     product(d_, Matrix(k_.rows), G, {kChunk, K_, K_}, Plus{d_});
 
-    transpose(keys_t_, k_.rows, kChunk, K_);
     for (Index s = 0; s < args_.steps; ++s) {
       for (int i = 0; i < kChunk; ++i) {
-        scale(wx[i], weights[i], e(first, s)[i], K_);
-        std::copy_n(x(first, s)[i], K_, xw[i]);
-        std::copy_n(x(first, s)[i], K_, wx[kChunk + i]);
+        scale(w_[s * kChunk + i], weights[i], e(first, s)[i], K_);
+        std::copy_n(x(first, s)[i], K_, x_[s * kChunk + i]);
       }
-      product(scores_, xw, keys_t_, {2 * kChunk, kChunk, K_});
-      for (int row = 0; row < 2 * kChunk; ++row) {
-        std::fill(scores_[row] + row % kChunk + 1, scores_[row] + kChunk, 0.f);
-      }
-      product(d_, Transposed{scores_}, wx, {kChunk, K_, 2 * kChunk}, Plus{d_});
-      product(G, Transposed{xw}, wx, {K_, K_, 2 * kChunk}, Plus{G});
     }
+    transpose(keys_t_, k_.rows, kChunk, K_);
+    add_from_own_chunk(x_, w_);
+    add_from_own_chunk(w_, x_);
+    product(half_, Transposed{x_}, w_, {K_, K_, stacked_});
+    add_symmetrized(G, half_, K_);
     k_.differentiate(d_);
     tokens_.write(args_.dk, d_, head, args_.K);
+  }
+
+  // dkⱼ += Σ_{i>=j} (aᵢ·kⱼ) bᵢ, over the tokens of this chunk and all steps.
+  void add_from_own_chunk(Matrix a, Matrix b) {
+    product(scores_, a, keys_t_, {stacked_, kChunk, K_});
+    for (Index row = 0; row < stacked_; ++row) {
+      std::fill(scores_[row] + row % kChunk + 1, scores_[row] + kChunk, 0.f);
+    }
+    product(d_, Transposed{scores_}, b, {kChunk, K_, stacked_}, Plus{d_});
   }
 
   struct AlongMean {
@@ -139,8 +145,10 @@ class Worker {
   float strength_[kChunk];
   UnitRows q_{args_.K}, k_{args_.K};
   Buffer e_{kChunk, K_}, d_{kChunk, K_};
-  Buffer stack_{3 * kChunk, K_};  // x, w and x again: both orders of the pair are views of it
-  Buffer keys_t_{K_, kChunk}, scores_{2 * kChunk, kChunk}, block_{1, K_};
+  const Index stacked_ = args_.steps * kChunk;
+  Buffer x_{stacked_, K_}, w_{stacked_, K_};  // a chunk's rows for one step after another
+  Buffer half_{K_, K_};  // Σ xᵢ wᵢᵀ over them, whose transpose is G's other term
+  Buffer keys_t_{K_, kChunk}, scores_{stacked_, kChunk}, block_{1, K_};
 };
 
 }  // namespace

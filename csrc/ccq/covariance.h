@@ -95,7 +95,7 @@ class Covariance {
     product(scores_, x, keys_t_, {kChunk, kChunk, K_});
     for (int i = 0; i < kChunk; ++i) std::fill(scores_[i] + i + 1, scores_[i] + kChunk, 0.f);
     product(out, x, moments_.second, {kChunk, K_, K_});
-    product(out, Matrix(scores_), keys_, {kChunk, K_, kChunk}, Plus{out});
+    product(out, Lower{scores_}, keys_, {kChunk, K_, kChunk}, Plus{out});
     for (int i = 0; i < in_chunk_; ++i) {
       const float along_mean = args_.centered ? dot(means_[i], x[i], K_) : 0.f;
       blend(out[i], shares_[i], out[i], -along_mean, means_[i], K_);

@@ -80,4 +80,20 @@ inline void transpose(Matrix out, Matrix in, Index rows, Index columns) {
   }
 }
 
+// out += in + inᵀ, where both are n × n.
+inline void add_symmetrized(Matrix out, Matrix in, Index n) {
+  for (Index i = 0; i < n; i += kLanes) {
+    for (Index j = 0; j < n; j += kLanes) {
+      Vec block[kLanes];
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) block[r] = load(in[j + r] + i);
+      transpose(block);
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) {
+        store(out[i + r] + j, load(out[i + r] + j) + (load(in[i + r] + j) + block[r]));
+      }
+    }
+  }
+}
+
 }  // namespace lengthwise
