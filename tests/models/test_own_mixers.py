@@ -1,6 +1,7 @@
 """A mixer of plain torch modules works as one of ours does, and `check_mixer` finds its faults."""
 
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from lengthwise.recipe.train_section import OptimizerSettings
 from lengthwise.train.optimizer import Optimizer
 from tests import zoo
 from tests.test_extensions import OUTSIDE
+
+FADING = str(Path(__file__).parents[2] / "docs" / "results" / "ccq-fading" / "fading.py")
+STEPS = {"strength": 1, "centered": False, "steps": 3}
 
 
 @pytest.fixture
@@ -117,6 +121,25 @@ def test_each_broken_promise_is_named(leaky, topic):
     assert check_mixer(leaky) is None
     with pytest.raises(ContractError, match=f"^Broken breaks.*\n- {topic}: "):
         check_mixer(Broken)
+
+
+def test_moments_that_fade_meet_the_contract_though_a_first_output_is_only_rounding():
+    mixer = runpy.run_path(FADING)["FadingGLA"]
+    assert check_mixer(mixer, steps=3, num_heads=2) is None
+
+
+@pytest.mark.parametrize("name", ["gla", "gated_deltanet"])
+def test_moments_that_fade_are_steady_ones_while_nothing_decays(name):
+    runpy.run_path(FADING)
+    steady = zoo.fresh_model([{"mixer": name, "ccq": STEPS}], init_std=0.3)
+    fading = zoo.fresh_model([{"mixer": f"fading_{name}", "steps": STEPS["steps"]}])
+    for key, weight in steady.state_dict().items():
+        if key.endswith(("A_log", "gk_proj.1.bias")):
+            weight.fill_(-100 if key.endswith("A_log") else 100)
+    fading.load_state_dict(steady.state_dict())
+    x = torch.randn(2, 40, zoo.WIDTH)
+    got, wanted = (model.blocks()[0].attn(x)[0][:, 1:] for model in (fading, steady))
+    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
 
 
 def test_a_random_buffer_that_is_not_saved_is_found(leaky):

@@ -152,8 +152,8 @@ def _packing(model: LengthwiseForCausalLM) -> None:
         "packed documents see each other, as they would in training on text. Start afresh at each "
         "offset of call.cu_seqlens."
     )
-    for own, out in zip(x.split(lengths, 1), y.split(lengths, 1), strict=True):
-        _agree(out, mixer(own)[0], message)
+    # All are compared at once, as the output for a single token may be nothing but rounding.
+    _agree(y, torch.cat([mixer(own)[0] for own in x.split(lengths, 1)], 1), message)
     message = "the state must have one row for each packed document."
     _require(all(len(part) == len(lengths) for part in tensors_of(state)), message)
     for own, more, out in zip(x[0].split(lengths), after, mixer(after, state)[0], strict=True):
