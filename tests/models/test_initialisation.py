@@ -71,8 +71,9 @@ def test_ranges_do_not_depend_on_the_route(name, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", ["gla", "gated_deltanet"])
-def test_an_induction_head_starts_with_the_previous_query_as_its_key(name, route):
-    entry = {"mixer": name, "use_short_conv": True, "induction_start": True}
+@pytest.mark.parametrize("start", [True, 3])
+def test_an_induction_head_starts_with_the_previous_query_as_its_key(start, name, route):
+    entry = {"mixer": name, "use_short_conv": True, "induction_start": start}
     mixer, seen = ROUTES[route](entry).float(), []
     for convolution in (mixer.q_conv1d, mixer.k_conv1d):
         convolution.register_forward_hook(lambda module, inputs, output: seen.append(output[0]))
@@ -80,6 +81,26 @@ def test_an_induction_head_starts_with_the_previous_query_as_its_key(name, route
     queries, keys = seen
     zoo.close(keys[:, 1:], queries[:, :-1], 1e-6)
     assert mixer.q_proj.weight.std().item() == pytest.approx(0.08, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["gla", "gated_deltanet"])
+@pytest.mark.parametrize("start", [True, 1, 2, 3])
+def test_an_induction_head_s_query_rests_on_as_many_tokens_as_asked(start, name):
+    entry = {"mixer": name, "use_short_conv": True, "induction_start": start}
+    mixer, queries = zoo.fresh_model([entry]).blocks()[0].attn, []
+    mixer.q_conv1d.register_forward_hook(lambda module, inputs, output: queries.append(output[0]))
+    x = torch.randn(1, 9, zoo.WIDTH, requires_grad=True)
+    mixer(x)
+    (gradient,) = torch.autograd.grad(queries[0][:, -1].sum(), x)
+    assert gradient[0].any(-1).nonzero().flatten().tolist() == list(range(9 - start, 9))
+
+
+@pytest.mark.parametrize(
+    ("start", "message"), [(4, "conv_size of 5 or more"), (-1, "induction_start must be")]
+)
+def test_an_induction_head_that_cannot_be_built_is_refused(start, message):
+    with pytest.raises(ValueError, match=message):
+        zoo.fresh_model([{"mixer": "gated_deltanet", "induction_start": start}])
 
 
 def test_an_induction_head_is_loaded_as_it_was_saved(tmp_path):

@@ -14,6 +14,7 @@ class ShortConvolution(nn.Module, HasBackend):
     """SiLU of a depthwise convolution over each sequence's last `width` real tokens."""
 
     passes: int | None = None  # It starts by passing on the token that lies this far back.
+    stagger: int = 1  # Its channels then take turns among so many tokens, from that one back.
 
     def __init__(self, channels: int, width: int, bias: bool) -> None:
         super().__init__()
@@ -26,7 +27,9 @@ class ShortConvolution(nn.Module, HasBackend):
         bound = self.weight.shape[-1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.passes is not None:
-            self.weight.detach().zero_()[..., -1 - self.passes] = 1
+            weight = self.weight.detach().zero_()
+            for turn in range(self.stagger):
+                weight[turn :: self.stagger, :, -1 - self.passes - turn] = 1
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

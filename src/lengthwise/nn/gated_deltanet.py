@@ -28,7 +28,8 @@ class GatedDeltaNet(DeltaMixer):
         use_gate: Whether the normalised output is gated.
         allow_neg_eigval: Doubles β, so that a write can flip the sign of what is stored.
         induction_start: Starts as a head that recalls what followed the current token, and
-            that forgets slowly.
+            that forgets slowly. A number has it match so many of the latest tokens, and must be
+            less than `conv_size`.
         ccq: True, or the options of `CCQ`.
         o_norm_eps: The output norm's, where that is not `norm_eps`.
     """
@@ -46,7 +47,7 @@ class GatedDeltaNet(DeltaMixer):
         conv_size: int = 4,
         conv_bias: bool = False,
         allow_neg_eigval: bool = False,
-        induction_start: bool = False,
+        induction_start: bool | int = False,
         ccq: bool | CCQOptions | None = None,
         o_norm_eps: float | None = None,
         norm_eps: float = 1e-6,
@@ -72,7 +73,7 @@ class GatedDeltaNet(DeltaMixer):
         self.o_proj = projection(values, hidden_size)
         self.reset_parameters()
         if induction_start:
-            self.start_as_induction_head(self.q_proj, self.k_proj)
+            self.start_as_induction_head(self.q_proj, self.k_proj, int(induction_start))
 
     def reset_parameters(self) -> None:
         reset_decay(self.A_log, self.dt_bias, lowest_rate=1e-4)

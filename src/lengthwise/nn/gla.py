@@ -40,7 +40,8 @@ class GatedLinearAttention(LinearMixer):
         use_output_gate: Whether the normalised output is gated.
         gate_low_rank_dim, gate_logit_normalizer: g = logsigmoid(W₂ W₁ x + b) / normalizer.
         unit_keys: Writes keys of length 1, as the CCQ authors' GLA does when it has CCQ.
-        induction_start: Starts as a head that recalls what followed the current token.
+        induction_start: Starts as a head that recalls what followed the current token. A number
+            has it match so many of the latest tokens, and must be less than `conv_size`.
         ccq: True, or the options of `CCQ`. It also normalises the query, which plain GLA does not.
     """
 
@@ -60,7 +61,7 @@ class GatedLinearAttention(LinearMixer):
         gate_low_rank_dim: int = 16,
         gate_logit_normalizer: int = 16,
         unit_keys: bool = False,
-        induction_start: bool = False,
+        induction_start: bool | int = False,
         ccq: bool | CCQOptions | None = None,
         norm_eps: float = 1e-6,
     ) -> None:
@@ -93,7 +94,7 @@ class GatedLinearAttention(LinearMixer):
         self.g_norm_swish_gate = RMSNorm(value_size, norm_eps)
         self.o_proj = projection(values, hidden_size)
         if induction_start:
-            self.start_as_induction_head(self.q_proj, self.k_proj)
+            self.start_as_induction_head(self.q_proj, self.k_proj, int(induction_start))
 
     def mix(self, x: Tensor, state: LinearState | None, call: Call) -> tuple[Tensor, LinearState]:
         q, k, v = (project(p, x, self.backend) for p in (self.q_proj, self.k_proj, self.v_proj))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lengthwise import ops
 from lengthwise.nn.ccq import CCQ, CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
-from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step
+from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step, require_positive
 from lengthwise.nn.projections import start_of
 from lengthwise.nn.shortcuts import bypassable
 from lengthwise.ops import recurrence
@@ -57,16 +57,21 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         self.k_conv1d = ShortConvolution(keys * self.writes_per_token, width, bias)
         self.v_conv1d = ShortConvolution(values * self.writes_per_token, width, bias)
 
-    def start_as_induction_head(self, query: nn.Linear, key: nn.Linear) -> None:
+    def start_as_induction_head(self, query: nn.Linear, key: nn.Linear, tokens: int = 1) -> None:
         """Each key starts as the previous token's query, so a query finds what followed its token.
 
-        From the usual start, a small model stays for long on the plateau before copying.
+        From the usual start, a small model stays for long on the plateau before copying. With
+        several `tokens`, the channels share those out, so a query finds what followed them all.
         """
-        if not hasattr(self, "k_conv1d") or self.k_conv1d.weight.shape[-1] < 2:
-            raise ValueError("induction_start needs use_short_conv, and a conv_size of 2 or more")
+        require_positive(induction_start=tokens)
+        if not hasattr(self, "k_conv1d") or self.k_conv1d.weight.shape[-1] <= tokens:
+            raise ValueError(
+                f"induction_start needs use_short_conv, and a conv_size of {tokens + 1} or more"
+            )
         start = start_of(query)
         start.std, start_of(key).twin = INDUCTION_GAIN * (start.std or 0), start
         self.q_conv1d.passes, self.k_conv1d.passes, self.v_conv1d.passes = 0, 1, 0
+        self.q_conv1d.stagger = self.k_conv1d.stagger = tokens
         for part in (query, key, self.q_conv1d, self.k_conv1d, self.v_conv1d):
             part.reset_parameters()
 
