@@ -6,18 +6,19 @@ model:
   layers:
     - &gla
       mixer: gla
-      num_heads: 2
+      num_heads: 1
       expand_k: 1
       use_short_conv: true
+      conv_size: 6
       gate_logit_normalizer: 256  # slow gates, so that the memory outlasts a row
-      induction_start: true
+      induction_start: 5          # From one token, the models stay at guessing by the latest digit.
     - {<<: *gla, induction_start: false}
 data:
   vocab_size: 2048
   mix:
-    echoes: {task: echoes, weight: 1}
+    echoes: {task: echoes, weight: 1, density: 0.8, near_misses: 1, longest_string: 48}
 train:
-  steps: 2400
+  steps: 3200
   batch_size: 8
   length: 256
   optimizer: {name: muon, muon_lr: 0.02, lr: 0.005, weight_decay: 0.05}
@@ -31,7 +32,7 @@ eval:
   lengths: []
   tasks: [{task: niah, lengths: [128, 256, 512, 1024, 2048, 4096], limit: 8}]
 study:
-  seeds: [0, 1, 2]
+  seeds: [1, 2, 3]
   arms:
     gla: {}
     gla-unit:  # unit queries and keys, as the authors' GLA has under CCQ, and no correction
@@ -54,7 +55,7 @@ study:
 
     gdn:
       model.layers:
-        - &gdn {mixer: gated_deltanet, num_heads: 2, expand_v: 1, induction_start: true}
+        - &gdn {mixer: gated_deltanet, num_heads: 1, expand_v: 1, conv_size: 6, induction_start: 5}
         - {<<: *gdn, induction_start: false}
     gdn-ccq:
       model.layers: [{<<: *gdn, ccq: true}, {<<: *gdn, ccq: true, induction_start: false}]

@@ -81,11 +81,17 @@ study:
       study.baseline: lstm-after-attention
     sandwich: &sandwich
       model.layers: [*plain-lstm, *attention, *plain-lstm]
-      train.curriculum.at_least: 0.4  # With two LSTMs, the control would stall at a few pairs.
+      study.seeds: [33, 34]  # Seeds 30 to 32 took part in its tuning.
+      train.steps: 7600  # Two LSTMs take about twice as long to learn the sum.
+      train.phases.0.steps: 5400
+      train.curriculum.at_least: 0.4  # Without these two, the control does not fit 25 pairs.
       train.optimizer.weight_decay: 0.1
     sandwich-delayed:
       <<: [*sandwich, *delayed]
       study.baseline: sandwich
+      study.seeds: [33, 34, 35]
+      train.curriculum.at_least: 0.6  # With the control's two, the sum is not learnt on every seed.
+      train.optimizer.weight_decay: 0.03
       # The last LSTM waits with attention, or recall is not learnt. The control does better without.
       train.phases.0.freeze: [embeddings, layers.3]
     parallel: &parallel {model.layers: [{parallel: [[*plain-lstm], [*attention]]}]}
