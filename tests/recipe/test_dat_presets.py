@@ -38,14 +38,21 @@ def test_an_arm_computes_its_formula(preset, arm):
     zoo.close(model.model(tokens).last_hidden_state, model.model.norm(wanted))
 
 
+SANDWICH_SETTINGS = [
+    "train.curriculum.at_least",
+    "train.optimizer.weight_decay",
+    "train.phases.0.freeze",
+]
+
+
 @pytest.mark.parametrize("arm", [arm for arm in arms("dat-small") if arm.endswith("-delayed")])
 def test_a_control_differs_only_in_the_delay(arm):
     delayed, control = (load(f"dat-small:{name}") for name in (arm, arm.removesuffix("-delayed")))
     changed = differences(control.resolved(), delayed.resolved())
     keys = [line.partition(":")[0] for line in changed]
-    waits_too = ["train.phases.0.freeze"] if arm == "sandwich-delayed" else []
-    delay = ["train.phases.0.until", "train.phases.0.attention", *waits_too]
-    assert keys == ["arm", *delay, "train.phases.1.steps"]
+    delay = ["train.phases.0.until", "train.phases.0.attention", "train.phases.1.steps"]
+    tuned_apart = SANDWICH_SETTINGS if arm == "sandwich-delayed" else []
+    assert sorted(keys) == sorted(["arm", *delay, *tuned_apart])
     assert sum(phase.steps for phase in delayed.train.phases) == control.train.steps
     assert delayed.study.baseline == control.label
 
