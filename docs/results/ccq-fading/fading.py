@@ -4,6 +4,7 @@ The moments lie beside the memory in one tensor, so the state keeps its usual fo
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,13 +57,13 @@ class FadingSteps(LinearMixer):
 
 @lengthwise.register_mixer("fading_gla")
 class FadingGLA(FadingSteps, GatedLinearAttention):
-    def __init__(self, hidden_size: int, steps: int = 1, **options) -> None:
+    def __init__(self, hidden_size: int, steps: int = 1, **options: Any) -> None:
         GatedLinearAttention.__init__(self, hidden_size, **options)
         self.steps = steps
 
 
 @lengthwise.register_mixer("fading_gated_deltanet")
 class FadingGatedDeltaNet(FadingSteps, GatedDeltaNet):
-    def __init__(self, hidden_size: int, steps: int = 1, **options) -> None:
+    def __init__(self, hidden_size: int, steps: int = 1, **options: Any) -> None:
         GatedDeltaNet.__init__(self, hidden_size, **options)
         self.steps = steps
