@@ -66,14 +66,20 @@ inline void add_column_dots(float* out, Matrix a, Matrix b, Index rows, Index n)
   }
 }
 
+// The transpose of the square of kLanes rows whose first element is in[row][column].
+[[gnu::always_inline]] inline void load_transposed(Vec (&block)[kLanes], Matrix in, Index row,
+                                                   Index column) {
+#pragma GCC unroll 16
+  for (int r = 0; r < kLanes; ++r) block[r] = load(in[row + r] + column);
+  transpose(block);
+}
+
 // out = inᵀ, where in is rows × columns.
 inline void transpose(Matrix out, Matrix in, Index rows, Index columns) {
   for (Index i = 0; i < rows; i += kLanes) {
     for (Index j = 0; j < columns; j += kLanes) {
       Vec block[kLanes];
-#pragma GCC unroll 16
-      for (int r = 0; r < kLanes; ++r) block[r] = load(in[i + r] + j);
-      transpose(block);
+      load_transposed(block, in, i, j);
 #pragma GCC unroll 16
       for (int r = 0; r < kLanes; ++r) store(out[j + r] + i, block[r]);
     }
@@ -85,9 +91,7 @@ inline void add_symmetrized(Matrix out, Matrix in, Index n) {
   for (Index i = 0; i < n; i += kLanes) {
     for (Index j = 0; j < n; j += kLanes) {
       Vec block[kLanes];
-#pragma GCC unroll 16
-      for (int r = 0; r < kLanes; ++r) block[r] = load(in[j + r] + i);
-      transpose(block);
+      load_transposed(block, in, j, i);
 #pragma GCC unroll 16
       for (int r = 0; r < kLanes; ++r) {
         store(out[i + r] + j, load(out[i + r] + j) + (load(in[i + r] + j) + block[r]));
