@@ -12,12 +12,14 @@ from lengthwise.bench import (
     kernels,
     models,
     onnx_runtime,
+    peaks,
     problems,
     scaling,
     steps,
     suites,
     text,
     timing,
+    workloads,
 )
 from lengthwise.bench.problems import Shape
 from lengthwise.runs.comparisons import Comparison
@@ -36,7 +38,7 @@ def _toy_sizes(monkeypatch):
         kernels: {"OTHER_SIZES": [Shape(1, 33, 1, 16, 48)]},
         text: {"FILES": 1, "FILE_BYTES": 3000, "_prepare": lambda files: (len(files), 100)},
         steps: {"LAYERS": 2},
-        scaling: {"LENGTHS": [20, 200], "PIECE": 10},
+        scaling: {"LENGTHS": [20, 200], "PIECE": 10, "PROMPT_TOKENS": 50},
         models: {"TINY_LENGTH": 8, "FOREIGN_TOKENS": 8, "FOREIGN": foreign},
         ccq_cost: {"TRAINING_TOKENS": 8, "PREFILL_TOKENS": 8, "STEP_TOKENS": 16, "LENGTHS": [8]},
     }.items():
@@ -62,6 +64,16 @@ def test_preparing_text_is_measured_in_a_process_of_its_own(corpus, monkeypatch)
     seconds, peak = text._prepare(sorted(corpus.iterdir()))
     assert seconds > 0
     assert peak > 10**8  # torch alone is larger
+
+
+def test_reading_answers_in_full_and_is_weighed_against_its_cache():
+    model = suites._build("lm-far")
+    assert workloads.answering(model, 50)().shape == (1, 50 + workloads.ANSWER_TOKENS)
+    if not peaks.measurable():
+        pytest.skip("this system does not reset a process's peak memory")
+    _, memory = jobs.bench(suites="reading", rounds=1)
+    attention, copy_head = 2 * 2 * 64, model.model.copy_head.values_per_token()
+    assert round(1e6 * memory.theirs) == 50 * 4 * (attention + copy_head)
 
 
 def test_arms_are_compared_with_the_first(tmp_path):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from lengthwise.bench import peaks
+from lengthwise.bench import peaks, workloads
 from lengthwise.bench.kernels import BOTH_WAYS, FORWARD
 from lengthwise.bench.problems import SHAPES, Problem, Shape
 from lengthwise.bench.timing import Contest, Work, using_threads
@@ -15,6 +15,7 @@ from lengthwise.runs.comparisons import Comparison
 
 LENGTHS = [10_000, 100_000, 1_000_000]
 PIECE = 2000  # tokens streamed at a time
+PROMPT_TOKENS = 1_048_576
 
 
 def threads(rounds: int) -> Iterator[Comparison]:
@@ -41,6 +42,17 @@ def length(rounds: int) -> Iterator[Comparison]:
         few, many = (peaks.peak_bytes(partial(_stream, layer, T)) for T in LENGTHS[-2:])
         contest = Contest("a CCQ layer, streamed", f"{LENGTHS[-1]:,} tokens", rounds)
         yield contest.weigh(many, "a tenth of them", few)
+
+
+def reading(build: workloads.Build, rounds: int) -> Iterator[Comparison]:
+    """lm-far reads a long prompt and answers. Only its cache should grow with the prompt."""
+    model = build("lm-far")
+    whole, tenth = (workloads.answering(model, n) for n in (PROMPT_TOKENS, PROMPT_TOKENS // 10))
+    contest = Contest("reading and answering", f"lm-far, {PROMPT_TOKENS:,} tokens", rounds)
+    yield contest.time(whole, "ten runs of a tenth", partial(_ten_times, tenth), 10 / 11)
+    if peaks.measurable():
+        cache = PROMPT_TOKENS * model.model.bytes_per_token()
+        yield contest.weigh(peaks.peak_bytes(whole), "its cache", cache)
 
 
 def _ten_times(work: Work) -> None:

@@ -93,6 +93,7 @@ def _suites(shapes: list[str]) -> dict[str, Suite]:
         "threads": scaling.threads,
         "length": scaling.length,
         "text": text.compare,
+        "reading": partial(scaling.reading, _build),
         "lm-tiny": partial(models.tiny, _build),
         "speed-up": models.sped_up,
         "ccq": partial(ccq_cost.paper_models, _build),

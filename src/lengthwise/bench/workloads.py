@@ -12,6 +12,7 @@ from lengthwise.models.inputs import CACHE_NAME
 
 # A preset's model, from its name and optionally a number of `layers`.
 Build = Callable[..., Any]
+ANSWER_TOKENS = 16
 
 
 def tokens(model: Any, batch: int, length: int) -> Tensor:
@@ -39,6 +40,13 @@ def prefill(model: Any, length: int) -> Work:
     ids = tokens(model, 1, length)
     options = _with_cache(model, ids)
     return torch.inference_mode()(lambda: model.eval()(ids, logits_to_keep=1, **options))
+
+
+def answering(model: Any, length: int) -> Work:
+    """`generate` on one prompt, with an answer of a fixed size."""
+    ids = tokens(model, 1, length)
+    size = {"min_new_tokens": ANSWER_TOKENS, "max_new_tokens": ANSWER_TOKENS}
+    return lambda: model.eval().generate(ids, do_sample=False, **size)
 
 
 def _with_cache(model: Any, ids: Tensor) -> dict[str, Any]:
