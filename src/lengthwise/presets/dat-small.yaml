@@ -101,7 +101,6 @@ study:
 
     modulo-hybrid-block: &modulo
       data.task: modulo_only
-      study.seeds: [30]
       train.steps: 3000
       train.phases.0.steps: 2000
       train.optimizer.lr_scale.attention: 0.25
@@ -114,7 +113,6 @@ study:
 
     recall-hybrid-block: &recall
       data.task: recall_only
-      study.seeds: [30]
       train.steps: 1500  # Attention learns recall far sooner than the sum.
       train.phases.0.steps: 780
       train.curriculum.metric: recall_accuracy
