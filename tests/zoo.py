@@ -60,12 +60,6 @@ MIXERS = {
         "conv_bias": True,
         "ccq": {**STRONG, "steps": 2},
     },
-    "gated-deltanet-fading": {
-        "mixer": "gated_deltanet",
-        "num_heads": 2,
-        "num_v_heads": 4,
-        "ccq": {**STRONG, "steps": 2, "fading": True},
-    },
     "gla": {"mixer": "gla", "num_heads": 2},
     "gla-ccq": {"mixer": "gla", "num_heads": 2, "ccq": STRONG},
     "gla-unit-keys-steps": {

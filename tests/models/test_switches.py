@@ -32,33 +32,17 @@ def test_ccq_off_is_normalise_only_and_is_remembered(tmp_path):
 
 
 @pytest.mark.parametrize("own", [None, {"strength": 0}, {"strength": 0.3, "steps": 2}])
-@pytest.mark.parametrize("fading", [False, True])
-def test_the_variant_of_ccq_can_be_set_for_a_test(own, fading):
+def test_steps_and_centring_can_be_set_for_a_test(own):
     def with_ccq(ccq):
         return zoo.model([{"mixer": "gla", "num_heads": 2, "ccq": ccq}])
 
-    options = {"strength": 0.9, "steps": 5, "centered": False, "fading": fading}
+    options = {"strength": 0.9, "steps": 5, "centered": False}
     model, wanted, x = with_ccq(own), with_ccq(options), tokens(2, 20)
     wanted.load_state_dict(model.state_dict())
     before = model(x).logits
     with Changes(**options).applied(model):
         close(model(x).logits, wanted(x).logits, 1e-6)
     assert torch.equal(model(x).logits, before)
-
-
-def test_another_strength_leaves_moments_fading():
-    model, x = zoo.model([{"mixer": "gla", "ccq": {"strength": 0.9, "fading": True}}]), tokens(2, 9)
-    before = model(x).logits
-    with Changes(strength=0.9).applied(model):
-        assert torch.equal(model(x).logits, before)
-
-
-def test_added_moments_still_fade_after_saving(tmp_path):
-    model, x = zoo.model("gated-deltanet"), tokens(2, 20)
-    model.add_ccq(strength=1, fading=True)
-    loaded = reloaded(model, tmp_path)
-    assert all(block.attn.ccq.fading for block in loaded.blocks())
-    close(loaded(x).logits, model(x).logits)
 
 
 def test_steps_are_refused_where_nothing_is_corrected():

@@ -61,20 +61,3 @@ def ccq(q, k, strength, *, centered=True, steps=1, earlier_keys=None, mask=None,
             rows[b, t] = (torch.linalg.matrix_power(step, steps) @ query[..., None])[..., 0]
         finals.append((second / max(count, 1), first / max(count, 1), torch.tensor(count)))
     return assemble(rows, q), *map(torch.stack, zip(*finals, strict=True))
-
-
-def fading_ccq(q, k, g, strength, *, centered=True, steps=1, mask=None, cu_seqlens=None):
-    """Weighs every earlier key afresh at each token, and so has no recurrence."""
-    rows = {}
-    for b, times in spans(q, cu_seqlens):
-        real = [t for t in times if mask is None or mask[b, t]]
-        for i, t in enumerate(real):
-            keys, decayed = unit(k[b, real[: i + 1]]), g[b, real[: i + 1]].cumsum(0)
-            weights = (-decayed).softmax(0)
-            covariance = torch.einsum("th,thi,thj->hij", weights, keys, keys)
-            if centered:
-                mean = torch.einsum("th,thi->hi", weights, keys)
-                covariance = covariance - torch.einsum("hi,hj->hij", mean, mean)
-            step = torch.eye(q.shape[-1]).to(q) - strength[b, t, :, None, None] * covariance
-            rows[b, t] = (torch.linalg.matrix_power(step, steps) @ unit(q[b, t])[..., None])[..., 0]
-    return assemble(rows, q)

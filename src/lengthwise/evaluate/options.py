@@ -19,8 +19,6 @@ from lengthwise.nn.linear_mixer import LinearMixer
 from lengthwise.ops.backends.dispatch import BackendName
 from lengthwise.runs.results import Condition
 
-CCQ_VARIANT = ("steps", "centered", "fading")  # CCQ's settings besides its λ
-
 
 class Changes(Settings):
     """What is None stays as it was trained. The rest goes into each score's `condition`."""
@@ -29,7 +27,6 @@ class Changes(Settings):
     strength: float | None = Field(default=None, ge=0, le=1)  # λ, also for layers without CCQ
     steps: int | None = Field(default=None, ge=1, le=1024)  # of CCQ
     centered: bool | None = None
-    fading: bool | None = None
     attention: bool | None = None
     copy_head: bool | None = None
     temperature: float | None = Field(default=None, ge=1e-20)  # divides the attention scores
@@ -57,7 +54,7 @@ class Changes(Settings):
         copying = model.config.copy_enabled
         if self.copy_head is not None and model.config.copy_head is None:
             raise UserError("This model has no copy head to change.")
-        of_ccq = [name for name in ("strength", *CCQ_VARIANT) if name in self.condition]
+        of_ccq = [name for name in ("strength", "steps", "centered") if name in self.condition]
         if of_ccq and self.ccq is False:
             raise UserError(f"{of_ccq[0]} has no effect while ccq is off. Set only one of them.")
         if self.ccq is not None:
@@ -71,7 +68,9 @@ class Changes(Settings):
         try:
             with (
                 nullcontext() if self.strength is None else _fixed(model, self.strength),
-                _corrected(model, self.model_dump(include=set(CCQ_VARIANT), exclude_none=True)),
+                _corrected(
+                    model, self.model_dump(include={"steps", "centered"}, exclude_none=True)
+                ),
             ):
                 yield
         finally:
@@ -94,8 +93,10 @@ def _fixed(model: LengthwiseForCausalLM, strength: float) -> Iterator[None]:
     if not own:
         raise UserError("This model has no linear-attention layer to give a strength.")
     for mixer, ccq in own.items():
-        variant = {} if ccq is None else {name: getattr(ccq, name) for name in CCQ_VARIANT}
-        mixer.ccq = CCQ(mixer.num_heads, mixer.key_size, strength=strength, **variant)
+        centered, steps = (True, 1) if ccq is None else (ccq.centered, ccq.steps)
+        mixer.ccq = CCQ(
+            mixer.num_heads, mixer.key_size, centered=centered, strength=strength, steps=steps
+        )
         mixer.ccq.backend = mixer.backend
     try:
         yield

@@ -84,7 +84,6 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         strength: Literal["learned"] | float = "learned",
         initial_strength: float = 0.01,
         steps: int = 1,
-        fading: bool = False,
     ) -> None:
         """Give CCQ to each linear-attention layer that lacks it, keeping all trained weights.
 
@@ -96,8 +95,6 @@ class LengthwisePreTrainedModel(PreTrainedModel):
         )
         if steps != 1:
             options["steps"] = steps
-        if fading is not False:
-            options["fading"] = fading
         layers = deepcopy(self.config.layers)
         mixers = (block.attn for block in self.blocks())
         bare = [

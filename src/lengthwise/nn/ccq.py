@@ -1,7 +1,7 @@
 """The curvature-conditioned query as a layer."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 from typing_extensions import TypedDict
@@ -15,8 +15,6 @@ from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.packing import keep
 from lengthwise.ops.precision import widen
 
-Moments = ops.KeyMoments | ops.FadingMoments
-
 
 class CCQOptions(TypedDict, total=False):
     """The `ccq` option of a linear mixer: the keywords of `CCQ`."""
@@ -25,7 +23,6 @@ class CCQOptions(TypedDict, total=False):
     strength: Literal["learned"] | float
     initial_strength: float
     steps: int
-    fading: bool
 
 
 @bypassable
@@ -37,7 +34,6 @@ class CCQ(nn.Module, HasBackend):
         strength: "learned", or a fixed λ in [0, 1]. 0 only normalises the query.
         initial_strength: Where a learned λ starts.
         steps: How often the correction is applied. The paper takes one step.
-        fading: Whether the moments fade as the memory does. A call then needs its log decay, g.
 
     Set `enabled` to False to skip the correction and its statistics. Queries stay normalised.
     """
@@ -51,13 +47,11 @@ class CCQ(nn.Module, HasBackend):
         strength: Literal["learned"] | float = "learned",
         initial_strength: float = 0.01,
         steps: int = 1,
-        fading: bool = False,
     ) -> None:
         super().__init__()
         require_positive(num_heads=num_heads, head_dim=head_dim)
         checks.flag("centered", centered)
         checks.count("steps", steps)
-        checks.flag("fading", fading)
         number = isinstance(strength, int | float) and not isinstance(strength, bool)
         fixed = number and 0 <= float(strength) <= 1
         if strength != "learned" and not fixed:
@@ -66,7 +60,7 @@ class CCQ(nn.Module, HasBackend):
             raise ValueError(f"initial_strength must lie between 0 and 1, got {initial_strength}")
         self.num_heads, self.head_dim = num_heads, head_dim
         self.centered, self.strength, self.steps = centered, strength, steps
-        self.fading, self.enabled = fading, True
+        self.enabled = True
         size = num_heads * head_dim
         self.gate = None
         if not fixed:  # The logit of λ starts the same for every query.
@@ -89,59 +83,45 @@ class CCQ(nn.Module, HasBackend):
         self,
         q: Tensor,
         k: Tensor,
-        state: Moments | None = None,
+        state: ops.KeyMoments | None = None,
         mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
-        g: Tensor | None = None,
-    ) -> tuple[Tensor, Moments | None]:
-        """Clean q, [B, T, H, K], against k. The state is None while nothing is corrected.
-
-        Only moments that fade read g, [B, T, H].
-        """
+    ) -> tuple[Tensor, ops.KeyMoments | None]:
+        """Clean q, [B, T, H, K], against k. The state is None while nothing is corrected."""
         axes = {"B": None, "T": None, "H": self.num_heads, "K": self.head_dim}
         checks.tensor("q", q, axes, checks.FLOATS, None)
         checks.mask(mask, {"B": q.shape[0], "T": q.shape[1]}, q.device)
         q = keep(q, mask)
         if not self.corrects:
             return layers.unit(q, self.backend), None
-        options: dict[str, Any] = {
-            **self._options(mask),
-            "initial_state": state,
-            "output_final_state": True,
-            "cu_seqlens": cu_seqlens,
-        }
-        if self.fading:
-            return ops.fading_ccq(q, k, _required(g), self.strengths(q), **options)
-        return ops.ccq(q, k, self.strengths(q), **options)
+        return ops.ccq(
+            q,
+            k,
+            self.strengths(q),
+            centered=self.centered,
+            steps=self.steps,
+            initial_state=state,
+            output_final_state=True,
+            mask=mask,
+            cu_seqlens=cu_seqlens,
+            backend=self.backend,
+        )
 
-    def step(
-        self, q: Tensor, k: Tensor, state: Any, mask: Tensor | None, g: Tensor | None = None
-    ) -> Tensor:
+    def step(self, q: Tensor, k: Tensor, state: ops.KeyMoments, mask: Tensor | None) -> Tensor:
         """One token, [B, H, K], with the state updated in place."""
-        strengths, options = self.strengths(q), self._options(mask)
-        if self.fading:
-            return ops.fading_ccq_step(q, k, _required(g), strengths, state, **options)
-        return ops.ccq_step(q, k, strengths, state, **options)
-
-    def _options(self, mask: Tensor | None) -> dict[str, Any]:
-        return {
-            "centered": self.centered,
-            "steps": self.steps,
-            "mask": mask,
-            "backend": self.backend,
-        }
+        return ops.ccq_step(
+            q,
+            k,
+            self.strengths(q),
+            state,
+            centered=self.centered,
+            steps=self.steps,
+            mask=mask,
+            backend=self.backend,
+        )
 
     def extra_repr(self) -> str:
         return (
             f"centered={self.centered}, strength={self.strength!r}, steps={self.steps}, "
-            f"fading={self.fading}, enabled={self.enabled}"
+            f"enabled={self.enabled}"
         )
-
-
-def _required(g: Tensor | None) -> Tensor:
-    if g is None:
-        raise ValueError(
-            "CCQ's option fading needs the memory's log decay: pass g, "
-            "or call `clean_under_decay` in a LinearMixer"
-        )
-    return g

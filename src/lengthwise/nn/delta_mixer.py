@@ -4,10 +4,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lengthwise.nn.basics import split_heads
-from lengthwise.nn.ccq import CCQOptions, Moments
+from lengthwise.nn.ccq import CCQOptions
 from lengthwise.nn.linear_mixer import LinearMixer, LinearState
 from lengthwise.nn.mixer import Call, divide, require_positive
 from lengthwise.nn.projections import project
+from lengthwise.ops import KeyMoments
 from lengthwise.ops.layers import unit
 from lengthwise.ops.precision import widen
 from lengthwise.ops.rules import Delta
@@ -60,7 +61,7 @@ class DeltaMixer(LinearMixer):
         beta_logit: Tensor,
         state: LinearState | None,
         call: Call,
-    ) -> tuple[Tensor, Tensor, Moments | None]:
+    ) -> tuple[Tensor, Tensor, KeyMoments | None]:
         """What was read, the new memory, and CCQ's moments. g is [B, T, HV, K or 1]."""
         q, k = split_heads(q, self.num_heads), split_heads(k, self.num_heads)
         v = split_heads(v, self.num_v_heads)
@@ -68,7 +69,7 @@ class DeltaMixer(LinearMixer):
         if self.ccq is None:
             q, moments = unit(q, self.backend), None
         else:
-            q, moments = self.clean_under_decay(q, k, g, state, call)
+            q, moments = self.clean(q, k, state, call)
         rule = Delta(q=q, k=unit(k, self.backend), v=v, g=g, beta=beta)
         o, memory = self.recall(rule, state, call)
         return o, memory, moments

@@ -107,7 +107,7 @@ class GatedLinearAttention(LinearMixer):
 
         g = F.logsigmoid(widen(self.gk_proj(x))) / self.gate_logit_normalizer
         g = split_heads(g, self.num_heads)
-        q, moments = self.clean_under_decay(q, k, g, state, call)
+        q, moments = self.clean(q, k, state, call)
         if self.unit_keys:
             k = unit(k, self.backend)
         o, memory = self.recall(GLA(q=q, k=k, v=v, g=g), state, call)

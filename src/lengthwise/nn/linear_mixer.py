@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from lengthwise.nn.ccq import CCQ, CCQOptions, Moments
+from lengthwise import ops
+from lengthwise.nn.ccq import CCQ, CCQOptions
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.mixer import Call, Mixer, check_rows, may_step, require_positive
 from lengthwise.nn.projections import start_of
@@ -23,7 +24,7 @@ class LinearState:
 
     memory: Tensor  # S, [N, HV, K, V]
     histories: tuple[Tensor, ...]  # one for each convolution
-    moments: Moments | None
+    moments: ops.KeyMoments | None
 
 
 torch.export.register_dataclass(LinearState, serialized_type_name="lengthwise.nn.LinearState")
@@ -92,30 +93,18 @@ class LinearMixer(Mixer[LinearState], HasBackend):
 
     def clean(
         self, q: Tensor, k: Tensor, state: LinearState | None, call: Call
-    ) -> tuple[Tensor, Moments | None]:
+    ) -> tuple[Tensor, ops.KeyMoments | None]:
         """The query that reads the memory: q itself without CCQ."""
         if self.ccq is None:
             return q, None
-        moments = _moments_of(state) if self.ccq.corrects else None
-        if state is not None and moments is not None and may_step(q, state.memory, call):
-            return self.ccq.step(q[:, 0], k[:, 0], moments, _one(call.mask))[:, None], moments
+        moments = None
+        if state is not None and self.ccq.corrects:
+            moments = state.moments
+            if moments is None:
+                raise ValueError("state was made with CCQ off and lacks its moments: start afresh")
+            if may_step(q, state.memory, call):
+                return self.ccq.step(q[:, 0], k[:, 0], moments, _one(call.mask))[:, None], moments
         q, moments = self.ccq(q, k, moments, call.mask, call.cu_seqlens)
-        return q, moments
-
-    def clean_under_decay(
-        self, q: Tensor, k: Tensor, g: Tensor, state: LinearState | None, call: Call
-    ) -> tuple[Tensor, Moments | None]:
-        """`clean`, for a mixer whose moments may fade. g is the log decay, [B, T, HV, K or 1].
-
-        A key head's moments fade by the mean of g over its value heads and their channels.
-        """
-        if self.ccq is None or not (self.ccq.corrects and self.ccq.fading):
-            return self.clean(q, k, state, call)
-        g, moments = g.unflatten(2, (self.num_heads, -1)).mean((3, 4)), _moments_of(state)
-        if state is not None and may_step(q, state.memory, call):
-            q = self.ccq.step(q[:, 0], k[:, 0], moments, _one(call.mask), g[:, 0])
-            return q[:, None], moments
-        q, moments = self.ccq(q, k, moments, call.mask, call.cu_seqlens, g)
         return q, moments
 
     def recall(
@@ -134,14 +123,6 @@ class LinearMixer(Mixer[LinearState], HasBackend):
         o, memory = recurrence.run(rule, scale, memory, True, call.layout, self.backend)
         assert memory is not None
         return o, memory
-
-
-def _moments_of(state: LinearState | None) -> Moments | None:
-    if state is None:
-        return None
-    if state.moments is None:
-        raise ValueError("state was made with CCQ off and lacks its moments: start afresh")
-    return state.moments
 
 
 def _one(mask: Tensor | None) -> Tensor | None:

@@ -84,7 +84,7 @@ class Mamba2(LinearMixer):
 
         step = F.softplus(widen(dt) + self.dt_bias)
         v, g = (x * step[..., None]).to(x.dtype), -widen(self.A_log).exp() * step
-        C, moments = self.clean_under_decay(C, B, g[..., None], state, call)
+        C, moments = self.clean(C, B, state, call)
         y, memory = self.recall(GLA(q=C, k=B, v=v, g=g[..., None]), state, call, scale=1.0)
 
         y = torch.addcmul(y, self.D[:, None], x).to(x.dtype).flatten(-2)

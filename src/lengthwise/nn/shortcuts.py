@@ -18,7 +18,6 @@ from lengthwise.ops.backends.dispatch import layer_kernels
 from lengthwise.ops.backends.native.arrays import PLAIN_TYPES
 from lengthwise.ops.backends.native.builds import kernels
 from lengthwise.ops.backends.native.matmul_ops import is_decoding
-from lengthwise.ops.moments import KeyMoments
 from lengthwise.torch_private import has_global_hooks, has_hooks, parameter, submodule
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "a_proj", "b_proj", "g_proj", "o_proj")
@@ -96,7 +95,7 @@ def delta_net_step(layer: Any, x: Tensor, state: Any, mask: Tensor | None) -> Te
     )
     ccq, cleaning, written = layer.ccq, None, [state.memory, *state.histories]
     if ccq is not None and _plain(ccq).corrects:
-        if ccq.fading or not isinstance(state.moments, KeyMoments):
+        if state.moments is None:
             raise _Unusual
         *sums, count = state.moments._tensors()
         learned = ccq.strength == "learned"

@@ -2,17 +2,13 @@
 
 from lengthwise.ops.ccq import ccq, ccq_step
 from lengthwise.ops.delta_rule import gated_delta_rule, gated_delta_rule_step
-from lengthwise.ops.fading import FadingMoments, fading_ccq, fading_ccq_step
 from lengthwise.ops.gla import gla, gla_step
 from lengthwise.ops.moments import KeyMoments
 
 __all__ = [
-    "FadingMoments",
     "KeyMoments",
     "ccq",
     "ccq_step",
-    "fading_ccq",
-    "fading_ccq_step",
     "gated_delta_rule",
     "gated_delta_rule_step",
     "gla",

@@ -47,7 +47,7 @@ def ccq(
     Returns:
         q_clean, shaped and typed like q, and the final moments or None.
     """
-    checks.cleaning_inputs(q, k, strength, centered, steps, mask, "BT")
+    _check_inputs(q, k, strength, centered, steps, mask, "BT")
     checks.flag("output_final_state", output_final_state)
     sequences = checks.sequences(cu_seqlens, q)
     if initial_state is None:
@@ -83,7 +83,7 @@ def ccq_step(
     backend: BackendName | None = None,
 ) -> Tensor:
     """One token of `ccq`, with no T axis. It updates `moments` in place; not differentiable."""
-    checks.cleaning_inputs(q, k, strength, centered, steps, mask, "B")
+    _check_inputs(q, k, strength, centered, steps, mask, "B")
     _check_moments("moments", moments, q.shape[0], q)
     for tensor in moments._tensors():
         checks.writable("moments", tensor)
@@ -91,6 +91,22 @@ def ccq_step(
     return run_step(
         lambda: step(Cleaning(q, k, strength, centered, steps), moments, mask), q, k, strength
     )
+
+
+def _check_inputs(
+    q: Tensor,
+    k: Tensor,
+    strength: Tensor,
+    centered: bool,
+    steps: int,
+    mask: Tensor | None,
+    token_axes: str,
+) -> None:
+    tokens = checks.queries_and_keys(q, k, token_axes)
+    checks.tensor("strength", strength, {**tokens, "H": q.shape[-2]}, checks.FLOATS, q.device)
+    checks.flag("centered", centered)
+    checks.count("steps", steps)
+    checks.mask(mask, tokens, q.device)
 
 
 def _check_moments(name: str, moments: object, sequences: int, q: Tensor) -> None:

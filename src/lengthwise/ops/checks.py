@@ -45,25 +45,6 @@ def queries_and_keys(q: Tensor, k: Tensor, token_axes: str) -> dict[str, int | N
     return dict(zip(token_axes, q.shape, strict=False))
 
 
-def cleaning_inputs(
-    q: Tensor,
-    k: Tensor,
-    strength: Tensor,
-    centered: bool,
-    steps: int,
-    real: Tensor | None,
-    token_axes: str,
-) -> dict[str, int | None]:
-    """Check the inputs of CCQ, and return the sizes of the axes up to the heads."""
-    tokens = queries_and_keys(q, k, token_axes)
-    by_head = {**tokens, "H": q.shape[-2]}
-    tensor("strength", strength, by_head, FLOATS, q.device)
-    flag("centered", centered)
-    count("steps", steps)
-    mask(real, tokens, q.device)
-    return by_head
-
-
 def recurrence_inputs(
     q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, token_axes: str
 ) -> dict[str, int | None]:
