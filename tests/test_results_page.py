@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from lengthwise.recipe.loading import Overrides, members
 from lengthwise.runs import results
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -85,3 +86,9 @@ def test_a_wrong_digit_or_a_missing_seed_is_noticed():
     assert not shows(curve, {25: ["0.95", "0.92"]}, None)
     assert not shows(curve, {25: ["0.96"]}, None)
     assert not shows(curve, {75: ["0.96", "0.92"]}, None)
+
+
+@pytest.mark.parametrize("recipe", sorted(DOCS.glob("results/*/*.yaml")), ids=lambda p: p.name)
+def test_a_stored_recipe_is_a_study_with_the_arms_of_its_results(recipe):
+    arms = {run.arm for run in members(recipe, [], Overrides())}
+    assert {score.arm for score in results.read(recipe.with_name("results.jsonl"))} <= arms

@@ -1,10 +1,10 @@
-# The arms of ccq-controls with 16 steps, on steady moments and on fading ones.
+# The arms of ccq-controls with 16 steps, on steady moments and on fading ones, and their backbones.
 extends: ccq-controls
 imports: [fading.py]
 eval: {conditions: [{}]}
 study:
   seeds: [3, 4, 5]
-  only: [gla-steps, gla-fading, gdn-steps, gdn-fading]
+  only: [gla-normalised, gla-steps, gla-fading, gdn-normalised, gdn-steps, gdn-fading]
   arms:
     gla-fading:
       model.layers.0.mixer: fading_gla

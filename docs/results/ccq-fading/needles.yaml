@@ -5,6 +5,8 @@ eval: {conditions: [{}]}
 study:
   only: [gla-steps, gla-fading, gdn-steps, gdn-fading]
   arms:
+    gla-steps: {study.baseline: null}  # Their own controls are not run here.
+    gdn-steps: {study.baseline: null}
     gla-fading:
       model.layers.0.mixer: fading_gla
       model.layers.0.unit_keys: true
