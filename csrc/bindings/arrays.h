@@ -106,7 +106,9 @@ void launch(const Args& args, int threads) {
 void bind_recurrence(nb::module_& module);
 void bind_ccq(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_copying(nb::module_& module);
 void bind_layers(nb::module_& module);
+void bind_lstm(nb::module_& module);
 void bind_decoding(nb::module_& module);
 
 }  // namespace lengthwise

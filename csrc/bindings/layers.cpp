@@ -130,6 +130,14 @@ void project(const Array& x, const Weights& weights, const Array& y, int threads
   launch(Projections{n, matrix(x, "x", n), {layer}}, threads);
 }
 
+void int8_matmul(const Array& x, const Weights& weights, const Array& y, int threads) {
+  const Rows n = count_rows(x, "x");
+  Projections::Layer layer = read_layer(weights, n.D);
+  require(bool(layer.scales), "scales", "is missing");
+  layer.y = fresh_matrix(y, "y", {n.R, layer.size});
+  launch(Int8Matmul{n, matrix(x, "x", n), layer}, threads);
+}
+
 Matmul::Operand operand(const Tensor& x, const char* name) {
   require(!x.bf16, name, "must be float32");
   const bool transposed = x.strides[1] != 1;
@@ -160,6 +168,7 @@ void bind_layers(nb::module_& module) {
   module.def("convolution_forward", convolution_forward);
   module.def("convolution_backward", convolution_backward);
   module.def("matmul", matmul);
+  module.def("int8_matmul", int8_matmul);
   module.def("project", project);
 }
 

@@ -33,6 +33,8 @@ LENGTHWISE_DEFINE(LENGTHWISE_MODULE, module) {
   lengthwise::bind_recurrence(module);
   lengthwise::bind_ccq(module);
   lengthwise::bind_attention(module);
+  lengthwise::bind_copying(module);
   lengthwise::bind_layers(module);
+  lengthwise::bind_lstm(module);
   lengthwise::bind_decoding(module);
 }

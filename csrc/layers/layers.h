@@ -72,6 +72,23 @@ struct ConvolutionBackward : Convolution {
   Tensor d_weights;  // [N, W + 1, C]: the taps and then the bias, for the caller to sum
 };
 
+struct Lstm {
+  Index B, T, D;
+  Tensor gates;   // [B, T, 4, D]. The forward pass is given z, and leaves i, f, g and o.
+  Tensor weight;  // [4, D, D]
+  Tensor cell;    // [B, T + 1, D]; the first is given
+};
+
+struct LstmForward : Lstm {
+  Tensor bias;    // [4, D]
+  Tensor hidden;  // like the cell
+};
+
+struct LstmBackward : Lstm {
+  Tensor dy, d_gates;
+  Tensor d_hidden, d_cell;  // [B, D], of the first state. `d_cell` comes in as that of the last.
+};
+
 // Linear layers that read the same few rows.
 struct Projections : Rows {
   struct Layer {
@@ -83,6 +100,12 @@ struct Projections : Rows {
   };
   Tensor x;
   std::vector<Layer> layers;
+};
+
+// A layer with int8 weights, on many rows.
+struct Int8Matmul : Rows {
+  Tensor x;
+  Projections::Layer layer;
 };
 
 struct Matmul {
@@ -97,6 +120,7 @@ struct Matmul {
 };
 
 void run(const Matmul& args, int threads);
+void run(const Int8Matmul& args, int threads);
 void run(const NormForward& args, int threads);
 void run(const NormBackward& args, int threads);
 void run(const SwigluForward& args, int threads);
@@ -105,6 +129,8 @@ void run(const Rotation& args, int threads);
 void run(const CrossEntropy& args, int threads);
 void run(const ConvolutionForward& args, int threads);
 void run(const ConvolutionBackward& args, int threads);
+void run(const LstmForward& args, int threads);
+void run(const LstmBackward& args, int threads);
 void run(const Projections& args, int threads);
 
 }  // namespace lengthwise

@@ -1,7 +1,8 @@
 // Linear layers on a few rows, as in decoding: y = x weightᵀ + bias.
 //
 // The time goes into reading the weights. A BLAS would first copy them into its own layout, so here
-// they are read once, where they lie, and bf16 or int8 is widened on the way.
+// they are read once, where they lie, and bf16 or int8 is widened on the way. A processor fetches
+// several long streams much faster than one, so a tile's rows lie as far apart as its task allows.
 #include "core/parallel.h"
 #include "layers/layers.h"
 
@@ -12,14 +13,28 @@
 namespace lengthwise {
 namespace {
 
-constexpr Index kOutputsPerTask = 48;
+constexpr Index kFewestOutputs = 48;  // of a task
+
+// Few enough that the threads share a layer evenly.
+Index outputs_per_task(const Projections::Layer& layer, int threads) {
+  return ceil_div(layer.size, kFewestOutputs * 4 * std::max(threads, 1)) * kFewestOutputs;
+}
+
+Index count_tasks(const Projections::Layer& layer, int threads) {
+  return layer.size ? ceil_div(layer.size, outputs_per_task(layer, threads)) : 0;
+}
 
 inline Vec widen(const float* from) { return load(from); }
 inline Vec widen(const Bfloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const IntVec bits = (IntVec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+#else
   using Halves = std::uint16_t __attribute__((vector_size(kLanes * sizeof(Bfloat16))));
-  Halves bits;
-  std::memcpy(&bits, from, sizeof bits);
-  return (Vec)(__builtin_convertvector(bits, IntVec) << 16);
+  Halves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  const IntVec bits = __builtin_convertvector(halves, IntVec);
+#endif
+  return (Vec)(bits << 16);
 }
 inline Vec widen(const std::int8_t* from) {
   // GCC does not find these instructions for the portable form.
@@ -37,19 +52,18 @@ inline Vec widen(const std::int8_t* from) {
 struct Plan {
   const Projections& args;
   Matrix x;  // in fp32
+  int threads;
 };
 
 class Worker {
  public:
-  explicit Worker(const Plan& plan) : args_(plan.args), x_(plan.x) {}
+  explicit Worker(const Plan& plan) : args_(plan.args), x_(plan.x), threads_(plan.threads) {}
 
   void run(Index task) {
     const Projections::Layer* layer = args_.layers.data();
-    for (; task >= ceil_div(layer->size, kOutputsPerTask); ++layer) {
-      task -= ceil_div(layer->size, kOutputsPerTask);
-    }
-    const Index first = task * kOutputsPerTask;
-    const Index end = std::min(layer->size, first + kOutputsPerTask);
+    for (; task >= count_tasks(*layer, threads_); ++layer) task -= count_tasks(*layer, threads_);
+    const Index size = outputs_per_task(*layer, threads_);
+    const Index first = task * size, end = std::min(layer->size, first + size);
     if (layer->scales) return outputs<std::int8_t>(*layer, first, end);
     layer->weight.bf16 ? outputs<Bfloat16>(*layer, first, end) : outputs<float>(*layer, first, end);
   }
@@ -58,12 +72,18 @@ class Worker {
   // A tile's sums, its weights and one input fill the registers.
   static constexpr int kOutputs = kRegisters == 32 ? 6 : 3,
                        kInputs = kLanes == 4 && kRegisters == 16 ? 3 : 4;
+  static constexpr int kStreams = 6;     // the outputs of a tile for a single input
+  static constexpr Index kAhead = 1024;  // the bytes by which a prefetch leads its stream
 
   template <class Weight>
   void outputs(const Projections::Layer& layer, Index n, Index end) {
-    for (; args_.R == 1 && n + 8 <= end; n += 8) tile<Weight, 8, 1>(layer, n, 0);
-    for (; n + kOutputs <= end; n += kOutputs) inputs<Weight, kOutputs, kInputs>(layer, n, 0);
-    for (; n < end; ++n) inputs<Weight, 1, kInputs>(layer, n, 0);
+    const Index streams = args_.R == 1 ? kStreams : kOutputs;
+    apart_ = (end - n) / streams;
+    for (Index i = n; i < n + apart_; ++i) {
+      args_.R == 1 ? tile<Weight, kStreams, 1>(layer, i, 0)
+                   : inputs<Weight, kOutputs, kInputs>(layer, i, 0);
+    }
+    for (n += streams * apart_; n < end; ++n) inputs<Weight, 1, kInputs>(layer, n, 0);
   }
 
   template <class Weight, int Outputs, int Inputs>
@@ -74,16 +94,15 @@ class Worker {
 
   template <class Weight, int Outputs, int Inputs>
   void tile(const Projections::Layer& layer, Index n, Index row) {
-    const Index stride = layer.weight.strides[0], whole = args_.D / kLanes * kLanes;
-    const Weight* weights = reinterpret_cast<const Weight*>(layer.weight.data) + n * stride;
+    const Index stride = apart_ * layer.weight.strides[0], whole = args_.D / kLanes * kLanes;
+    const Weight* weights =
+        reinterpret_cast<const Weight*>(layer.weight.data) + n * layer.weight.strides[0];
     const Matrix x = x_.from_row(row);
     Vec total[Outputs][Inputs] = {};
     for (Index c = 0; c < whole; c += kLanes) {
-      // The next tile's weights. A cache line of int8 lasts for several turns.
-      if (sizeof(Weight) > 1 || c % 64 == 0) {
+      if (c * sizeof(Weight) % 64 == 0) {  // once for each cache line
 #pragma GCC unroll 8
-        for (int o = 0; o < Outputs; ++o)
-          __builtin_prefetch(weights + (o + Outputs) * stride + c, 0, 2);
+        for (int o = 0; o < Outputs; ++o) prefetch(weights + o * stride + c + kAhead / sizeof(Weight));
       }
       Vec w[Outputs];
 #pragma GCC unroll 8
@@ -100,19 +119,21 @@ class Worker {
     for (int e = 0; e < Outputs * Inputs; ++e) {
       results[e / Inputs][e % Inputs] = sum(total[e / Inputs][e % Inputs]);
     }
-    for (int o = 0; o < Outputs; ++o) {
-      const float bias = layer.bias ? layer.bias(0, 0, 0, n + o).get() : 0.f;
-      const float scale = layer.scales ? layer.scales(0, 0, 0, n + o).get() : 1.f;
+    for (int o = 0; o < Outputs; ++o, n += apart_) {
+      const float bias = layer.bias ? layer.bias(0, 0, 0, n).get() : 0.f;
+      const float scale = layer.scales ? layer.scales(0, 0, 0, n).get() : 1.f;
       for (int i = 0; i < Inputs; ++i) {
         float y = results[o][i];
         for (Index c = whole; c < args_.D; ++c) y += float(weights[o * stride + c]) * x[i][c];
-        layer.y(row + i, 0, 0, n + o).set(y * scale + bias);
+        layer.y(row + i, 0, 0, n).set(y * scale + bias);
       }
     }
   }
 
   const Projections& args_;
   const Matrix x_;
+  const int threads_;
+  Index apart_ = 0;  // the rows from one of a tile's outputs to the next
 };
 
 }  // namespace
@@ -121,8 +142,8 @@ void run(const Projections& args, int threads) {
   const Buffer x(args.R, args.D);
   for (Index row = 0; row < args.R; ++row) args.x(row).read(x[row], args.D);
   Index tasks = 0;
-  for (const auto& layer : args.layers) tasks += ceil_div(layer.size, kOutputsPerTask);
-  run_tasks<Worker>(Plan{args, x}, tasks, threads);
+  for (const auto& layer : args.layers) tasks += count_tasks(layer, threads);
+  run_tasks<Worker>(Plan{args, x, threads}, tasks, threads);
 }
 
 }  // namespace lengthwise

@@ -187,7 +187,7 @@ def blocked(model, x):
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_user_s_code_runs_on_every_path(part, change, monkeypatch):
-    monkeypatch.setattr(causal_lm, "PROMPT_PIECE", 4)
+    monkeypatch.setattr(causal_lm, "WORTH_SKIPPING", 4)
     model, x = zoo.model("copying"), zoo.tokens(2, 12)
     before = model(x).logits
     CHANGES[change](model.get_submodule(part.rpartition(".")[0]), part.rpartition(".")[2])

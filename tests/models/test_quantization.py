@@ -46,6 +46,31 @@ def test_a_layer_is_its_codes_times_their_scales(native, rows, shape, dtype, tol
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(64, 17, 16), (300, 1100, 101), (70, 512, 49)]
+)
+def test_many_rows_are_rounded_to_16_bits_and_then_multiplied_exactly(
+    native, rows, inputs, outputs
+):
+    int8, x = Int8Linear(torch.nn.Linear(inputs, outputs)), torch.randn(rows, inputs)
+    int8.codes[0], x[0], x[1] = -128, 3.0, 0.0  # the largest sum, and nothing to scale
+    x[2, 0] = 1e4
+    slices = []
+    for part in x.split(512, 1):
+        step = (part.abs().amax(1, keepdim=True) / 32767).clamp(min=1e-37)
+        slices.append((part * (1 / step)).round().double() * step)
+    weight = int8.codes.double() * int8.scales.double()[:, None]
+    wanted = torch.cat(slices, 1) @ weight.T + int8.bias
+    assert ((int8(x) - wanted).abs().amax(1) <= 1e-5 * wanted.abs().amax(1)).all()
+
+    x[3, -1], x[4, 0] = torch.nan, torch.inf
+    finite = int8(x).isfinite()
+    assert not finite[3:5].any()
+    assert finite[:3].all()
+    assert finite[5:].all()
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_forward_pass_and_fused_decoding_give_the_rounded_models_logits(native, tied):
     model, tokens = build(tie_word_embeddings=tied), zoo.tokens(2, 24)

@@ -98,6 +98,16 @@ def test_lstm_is_torchs():
     close(ours(x)[0], theirs(x)[0])
 
 
+def test_many_masked_rows_of_an_lstm_are_each_row_alone():
+    layer, x, mask = nn.LSTM(8), torch.randn(20, 11, 8), torch.rand(20, 11) < 0.7
+    mask[:, 3] = True
+    y, state = layer(x, None, mask)
+    for row in range(20):
+        alone, end = layer(x[row, mask[row]][None])
+        close(y[row, mask[row]], alone[0])
+        close((state.hidden[row], state.cell[row]), (end.hidden[0], end.cell[0]))
+
+
 def test_hedgehog_starts_as_a_softmax_over_both_signs():
     x = torch.randn(3, 4)
     layer = nn.GatedLinearAttention(16, 2, feature_map="hedgehog")

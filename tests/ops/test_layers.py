@@ -1,5 +1,7 @@
 """The layers' small kernels, against their formulas in fp64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from lengthwise.bench.timing import using_threads
 from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.mixer import Call
 from lengthwise.ops import layers
-from lengthwise.ops.backends.native import matmul_ops
+from lengthwise.ops.backends.native import copying_ops, lstm_ops, matmul_ops
 from lengthwise.ops.packing import count_sequences, keep
 from tests.ops.problems import assert_near, with_gradients
 
@@ -226,3 +228,61 @@ def test_second_derivatives_need_the_torch_backend():
     assert second("torch").gt(0).all()
     with pytest.raises(RuntimeError, match="twice"):
         second("native")
+
+
+@pytest.mark.parametrize("shape", [(12, 1, 5), (33, 9, 48), (16, 40, 21)], ids=str)
+@pytest.mark.parametrize("gain", [1e-3, 1, 30])
+def test_the_lstm_is_torchs(native, shape, gain):
+    batch, length, size = shape
+
+    def formula(t):
+        weights = [t["input_weight"], t["weight"], t["bias"], 0 * t["bias"]]
+        start = [t["hidden"][None], t["cell"][None]]
+        y, _, cell = torch.lstm(t["x"], start, weights, True, 1, 0.0, True, False, True)
+        return [y, cell[0]]
+
+    inputs = {
+        "x": gain * torch.randn(batch, length, size + 1),
+        "hidden": min(gain, 1) * torch.randn(batch, size),
+        "cell": gain * torch.randn(size, batch).T,
+        "input_weight": torch.randn(4 * size, size + 1) / size,
+        "weight": torch.randn(4 * size, size) / size,
+        "bias": min(gain, 1) * torch.randn(4 * size),
+    }
+    assert_matches(lambda t: lstm_ops.LSTM.call(*t.values()), formula, inputs, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("taps", "size", "length"), [(1, 1, 3), (5, 5, 1), (12, 64, 70), (4, 23, 9)]
+)
+def test_the_suffix_match_sums_rolled_rows(native, taps, size, length):
+    def formula(t):
+        rolled = (t["x"].roll((d, -d), (1, 3)) * gain for d, gain in enumerate(t["gain"]))
+        return [sum(rolled)[:, taps - 1 :]]
+
+    inputs = {"x": torch.randn(2, taps - 1 + length, 3, size), "gain": torch.randn(taps, 3, size)}
+    for backend in (native, "torch"):
+        ours = partial(layers.suffix_match, backend=backend)
+        assert_matches(lambda t, ours=ours: [ours(**t)], formula, inputs, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "window"),
+    [(1, 1, 3, 9), (70, 70, 32, 1000), (37, 150, 20, 1000), (100, 130, 8, 21), (40, 40, 8, 1)],
+)
+def test_the_copy_head_s_share_of_each_target(native, queries, keys, size, window):
+    ids, targets = torch.randint(4, (2, keys)), torch.randint(5, (2, queries))
+    ages = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+
+    def formula(t):
+        scores = torch.einsum("bthk,bshk->bths", t["q"], t["k"])
+        scores = scores.masked_fill(((ages < 0) | (ages >= window))[:, None], -torch.inf)
+        matches = ids[:, None, None] == targets[..., None, None]
+        return [scores.logsumexp(-1), (scores.softmax(-1) * matches).sum(-1)]
+
+    assert_matches(
+        lambda t: copying_ops.TargetShare.call(t["q"], t["k"], ids, targets, window),
+        formula,
+        {"q": torch.randn(2, queries, 3, size), "k": torch.randn(2, keys, 3, size)},
+        torch.float32,
+    )

@@ -29,6 +29,8 @@ class Batch:
 
     def share(self, rank: int, ranks: int) -> "Batch":
         """One of several equal parts. Sequences with no targets fill up the last ones."""
+        if ranks == 1:
+            return self
         total = len(self.inputs)
         rows = rows_of_rank(total, rank, ranks)
         own = self.rows(rows % total)

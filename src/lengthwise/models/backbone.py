@@ -95,7 +95,7 @@ class LengthwiseModel(LengthwisePreTrainedModel):
 
         after, hidden = [], []
         lookups = None
-        choose = (FastPaths() if fast_paths is None else fast_paths).for_input(x)
+        choose = (FastPaths() if fast_paths is None else fast_paths).for_input(x, cache is not None)
         before = self._states(cache, x, cu_seqlens)
         # Nothing is left that could refuse a decoded token, so it needs no copy of the state.
         decoding = x.shape[1] == 1 and inputs_embeds is None and cu_seqlens is None

@@ -53,15 +53,28 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Any]:
         if self.absent:
             return x, None
+        x, state = self.mix(x, state, mask, cu_seqlens, choose)
+        return self.feed_forward(x, choose), state
+
+    def mix(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        choose: Choose = plain,
+    ) -> tuple[Tensor, Any]:
         y, state = choose(self.attn)(self.mixer_input(x), state, mask, cu_seqlens, inplace=True)
         if self.norms_outputs:
             y = self.attn_norm(y)
-        x = x + y if self.residual else y.to(x.dtype)
+        return x + y if self.residual else y.to(x.dtype), state
+
+    def feed_forward(self, x: Tensor, choose: Choose = plain) -> Tensor:
         if self.mlp is None:
-            return x, state
+            return x
         mlp = choose(self.mlp)
         y = self.mlp_norm(mlp(x)) if self.norms_outputs else mlp(self.mlp_norm(x))
-        return x + y, state
+        return x + y
 
     def mixer_input(self, x: Tensor) -> Tensor:
         return x if self.norms_outputs else self.attn_norm(x)

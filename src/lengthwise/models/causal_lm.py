@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from lengthwise.errors import UserError
 from lengthwise.files import PathLike
 from lengthwise.models import inputs, quantization, versions
-from lengthwise.models.backbone import PROMPT_PIECE, BackboneOutput, LengthwiseModel
+from lengthwise.models.backbone import BackboneOutput, LengthwiseModel
 from lengthwise.models.base import LengthwisePreTrainedModel
 from lengthwise.models.cache import LengthwiseCache, all_or_nothing
 from lengthwise.models.config import LengthwiseConfig
@@ -29,6 +29,8 @@ from lengthwise.torch_private import is_traced
 
 # From this vocabulary size on, a training call with labels does not build its logits.
 LARGE_VOCABULARY = 16384
+# Leaving so many tokens out of the last layer repays a second call for those that remain.
+WORTH_SKIPPING = 256
 
 
 class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin):
@@ -190,6 +192,11 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
                 input_ids, attention_mask, position_ids = self._prefill_unneeded(
                     input_ids, attention_mask, position_ids, cache, logits_to_keep
                 )
+            only_loss = not (
+                output_logits or output_hidden_states or use_cache or cache is not None
+            )
+            if targets is not None and only_loss and is_unmodified(self.model, LengthwiseModel):
+                fast_paths = FastPaths.for_loss(self.model, targets)
             base = self.model(
                 input_ids,
                 attention_mask,
@@ -267,7 +274,7 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
         if torch.is_grad_enabled() or is_traced() or not isinstance(logits_to_keep, int):
             return 0
         skipped = input_ids.shape[1] - logits_to_keep
-        if logits_to_keep < 1 or skipped < PROMPT_PIECE:
+        if logits_to_keep < 1 or skipped < WORTH_SKIPPING:
             return 0
         if not is_unmodified(self.model, LengthwiseModel) or is_observed(self.model):
             return 0

@@ -1,7 +1,8 @@
 """Every decision to run a model's layers other than by calling them.
 
 A fast path applies only to modules that are as we built them. A hook, a subclass, an adapter or a
-replaced method gets the plain path. A new fused layer is one entry in `nn.fused.STEPS`.
+replaced method gets the plain path. Decoding is fused in `nn.fused`, and training in
+`models.fused_blocks`.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lengthwise.models import fused_blocks
 from lengthwise.models.blocks import Block, Choose, Parallel, plain
+from lengthwise.nn.basics import RMSNorm
 from lengthwise.nn.fused import fused, is_unmodified
 from lengthwise.ops.backends.native.matmul_ops import is_decoding
-from lengthwise.torch_private import has_global_hooks, has_hooks, is_traced
+from lengthwise.tokens import IGNORE
+from lengthwise.torch_private import has_global_hooks, has_hooks, is_traced, is_transformed
 
 
 class FastPaths:
@@ -25,11 +29,32 @@ class FastPaths:
 
     def __init__(self) -> None:
         self._steps: dict[nn.Module, Callable[..., Any]] = {}
+        self._scored: dict[nn.Module, int] = {}  # for each last block, the outputs that count
 
-    def for_input(self, x: Tensor) -> Choose:
-        if is_traced() or not is_decoding(x) or has_global_hooks():
+    @classmethod
+    def for_loss(cls, backbone: Any, targets: Tensor) -> "FastPaths":
+        """For a call that gives only a loss. Its last blocks skip what precedes every target."""
+        paths = cls()
+        if targets.is_cpu and targets.ndim == 2 and not (is_traced() or is_transformed()):
+            skipped = int((targets != IGNORE).any(0).int().argmax()) if targets.numel() else 0
+            plain_end = is_unmodified(backbone.norm, RMSNorm) and not backbone.copies
+            if skipped and plain_end and not is_observed(backbone):
+                scored = targets.shape[1] - skipped
+                paths._scored = dict.fromkeys(_last_blocks(backbone.layers), scored)
+        return paths
+
+    def for_input(self, x: Tensor, keeps_state: bool = True) -> Choose:
+        if is_traced() or has_global_hooks():
             return plain
-        return self._decoder
+        if is_decoding(x):
+            return self._decoder
+        trains = torch.is_grad_enabled() and x.is_cpu and x.numel() > 0 and not keeps_state
+        return self._trainer if trains else plain
+
+    def _trainer(self, module: nn.Module) -> Callable[..., Any]:
+        if isinstance(module, Block) and _is_plain_layer(module):
+            return partial(fused_blocks.run, module, self._scored.get(module))
+        return partial(module, choose=self._trainer) if _is_plain_layer(module) else module
 
     def _decoder(self, module: nn.Module) -> Callable[..., Any]:
         if torch.compiler.is_compiling():  # A block may be compiled by itself.
@@ -39,6 +64,14 @@ class FastPaths:
         if module not in self._steps:
             self._steps[module] = fused(module)
         return self._steps[module]
+
+
+def _last_blocks(stack: Any) -> list[nn.Module]:
+    """Those whose output no later mixer reads."""
+    last = stack[-1]
+    if not is_unmodified(last, Parallel):
+        return [last]
+    return [block for branch in last.stacks for block in _last_blocks(branch)]
 
 
 def is_observed(model: nn.Module) -> bool:

@@ -30,6 +30,8 @@ from lengthwise.nn.mixer import Call, may_overwrite
 from lengthwise.nn.options import LARGEST_HEAD, MOST_HEADS, MOST_TOKENS, require_up_to
 from lengthwise.nn.projections import projection
 from lengthwise.nn.states import sequence, token_range
+from lengthwise.ops.backends.dispatch import HasBackend, runs_in_cpp
+from lengthwise.ops.backends.native.copying_ops import TargetShare
 from lengthwise.ops.packing import keep
 from lengthwise.ops.precision import state_dtype, widen
 
@@ -76,7 +78,7 @@ class _Tokens(NamedTuple):
     mask: Tensor | None
 
 
-class CopyHead(nn.Module):
+class CopyHead(nn.Module, HasBackend):
     """Its keys come from the input of the model's last layer, which a prompt has to compute anyway.
 
     Args:
@@ -205,24 +207,46 @@ class CopyHead(nn.Module):
 
     def _copied(self, lookup: Lookup, targets: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
         """`odds` for one lookup: [N, T, 1] of the targets, or without them [N, T, size] of all."""
-        sums = RunningSums()
-        visible = partial(lookup.cache.visible, lookup.length, span=lookup.window)
-        for block, weights, highest in online_softmax(lookup.q, lookup.cache.pages, visible, size):
-            ids = block.values.mT  # [N, 1, 1, S]
-            if targets is None:
-                share = weights.new_zeros(*weights.shape[:3], size).scatter_add_(
-                    3, ids.expand_as(weights), weights
-                )
-            else:
-                share = (weights * (ids == targets[:, None, :, None])).sum(-1, keepdim=True)
-            sums.add(share, weights, highest)
-        assert sums.highest is not None
-        evidence = sums.highest + sums.mass.log() - lookup.excess[..., None] - USUAL_EVIDENCE
+        if targets is not None and self._has_kernel(lookup):
+            log_sum, shares = _by_kernel(lookup, targets)
+        else:
+            log_sum, shares = _in_blocks(lookup, targets, size)
+        evidence = log_sum - lookup.excess[..., None] - USUAL_EVIDENCE
         z = lookup.gates[..., None] + self.trust[:, None, None] * evidence
         top = z.detach().amax(1)
-        copied = (sums.total * ((z - top[:, None]).exp() / sums.mass)).sum(1)
+        copied = (shares * (z - top[:, None]).exp()).sum(1)
         log_copied = copied.clamp(min=torch.finfo(copied.dtype).tiny ** 0.5).log() + top
         return log_copied, F.softplus(z.logsumexp(1))
+
+    def _has_kernel(self, lookup: Lookup) -> bool:
+        """It is for training, as it takes all keys at once."""
+        cache = lookup.cache
+        plain = torch.is_grad_enabled() and cache.real is None and len(cache.pages) == 1
+        return plain and runs_in_cpp(self.backend, lookup.q, cache.pages[0].keys)
+
+
+def _by_kernel(lookup: Lookup, targets: Tensor) -> tuple[Tensor, Tensor]:
+    keys, ids = lookup.cache.joined()
+    q, k, window = lookup.q.transpose(1, 2), keys.transpose(1, 2), lookup.window or MOST_TOKENS
+    log_sum, shares = TargetShare.call(q, k, ids[:, 0, :, 0], targets.long(), window)
+    return log_sum.mT[..., None], shares.mT[..., None]
+
+
+def _in_blocks(lookup: Lookup, targets: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    """log Σ exp(scores), [N, H, T, 1], and aₕ of the targets, or without them of all tokens."""
+    sums = RunningSums()
+    visible = partial(lookup.cache.visible, lookup.length, span=lookup.window)
+    for block, weights, highest in online_softmax(lookup.q, lookup.cache.pages, visible, size):
+        ids = block.values.mT  # [N, 1, 1, S]
+        if targets is None:
+            share = weights.new_zeros(*weights.shape[:3], size).scatter_add_(
+                3, ids.expand_as(weights), weights
+            )
+        else:
+            share = (weights * (ids == targets[:, None, :, None])).sum(-1, keepdim=True)
+        sums.add(share, weights, highest)
+    assert sums.highest is not None
+    return sums.highest + sums.mass.log(), sums.total / sums.mass
 
 
 def _select(lookups: list[Lookup], kept: slice | Tensor, most: int) -> Iterator[Lookup]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lengthwise.ops import precision
 from lengthwise.ops.backends.dispatch import BackendName, runs_in_cpp, runs_in_fla
-from lengthwise.ops.backends.native import layer_ops, matmul_ops
+from lengthwise.ops.backends.native import copying_ops, layer_ops, matmul_ops
 from lengthwise.ops.backends.triton import fla_layers
 from lengthwise.ops.history import latest_tokens, over_history
 from lengthwise.ops.packing import Layout
@@ -26,10 +26,12 @@ def int8_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, backend: BackendName | None
 ) -> Tensor:
     """x (scales ⊙ codes)ᵀ + bias, for int8 codes with a scale for each row."""
-    few = x.shape[:-1].numel() <= matmul_ops.FEW_ROWS
+    rows = x.shape[:-1].numel()
     plain = x.dtype == scales.dtype and not (x.requires_grad or torch.is_autocast_enabled("cpu"))
-    if few and plain and runs_in_cpp(backend, x, scales, bias):
-        return matmul_ops.project(x, codes, bias, scales)
+    if plain and runs_in_cpp(backend, x, scales, bias):
+        if rows < matmul_ops.MANY_ROWS:
+            return matmul_ops.project(x, codes, bias, scales)
+        return matmul_ops.int8_matmul(x, codes, scales, bias)
     return linear(x, codes * scales[:, None], bias, backend)
 
 
@@ -81,6 +83,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backend: BackendName | None) -> 
     wide = widen(x[..., : 2 * half])
     turned = torch.addcmul(wide * cos, wide.roll(half, -1), sin).to(x.dtype)
     return turned if x.shape[-1] == 2 * half else torch.cat([turned, x[..., 2 * half :]], -1)
+
+
+def suffix_match(x: Tensor, gain: Tensor, backend: BackendName | None) -> Tensor:
+    """Σ_d gain_d ⊙ roll(xₜ₋d, d), for x, [B, taps − 1 + T, H, K], at its last T tokens."""
+    if runs_in_cpp(backend, x, gain):
+        return copying_ops.SuffixMatch.call(x, gain)
+    taps, _, size = gain.shape
+    length = x.shape[1] - taps + 1
+    wrapped = torch.cat([x, x[..., :taps]], -1)
+    u = x[:, -length:] * gain[0]
+    for d in range(1, taps):
+        first = taps - 1 - d
+        u = torch.addcmul(u, wrapped[:, first : first + length, :, d : d + size], gain[d])
+    return u
 
 
 def short_convolution(

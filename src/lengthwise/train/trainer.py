@@ -98,6 +98,7 @@ class Trainer:
 
     def enter(self, phase: Phase) -> None:
         """Switch the model's parts on or off, and freeze those that the phase names."""
+        self.model.train()
         self.model.set_attention(phase.attention)
         self.model.set_copy_head(phase.copy_head or self.model.config.copy_head is None)
         self._phase = phase
@@ -188,7 +189,8 @@ class Trainer:
         targets = (batch.target_count or 1) / self.ranks.count
         own = batch.share(self.ranks.index, self.ranks.count)
         parts = own.split(self.settings.micro_batch_size or len(own.inputs))
-        self.model.train()
+        if not self.model.training:  # The call visits every module, which a small model notices.
+            self.model.train()
         with self._in_window():
             if self._phase.distill == "layers":
                 total = self._through_layers(parts, len(batch.inputs) / self.ranks.count)

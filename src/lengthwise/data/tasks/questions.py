@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -37,13 +36,14 @@ class QuestionTask(Task):
     def draw(self, rng: np.random.Generator, rows: int, length: int) -> Examples:
         asked = self.ask(rng, rows, length, self.queries)
         positions = [position for _, position in asked.answers]
-        targets = torch.full_like(asked.tokens, IGNORE)
-        targets[:, positions] = asked.tokens[:, positions]
+        tokens = asked.tokens.numpy()
+        targets = np.full_like(tokens, IGNORE)
+        targets[:, positions] = tokens[:, positions]
         # More queries only lower the noise. At full weight they would drown the other answers.
         counts = Counter(kind for kind, _ in asked.answers)
-        weights = torch.zeros(targets.shape)
-        weights[:, positions] = torch.tensor([1 / counts[kind] for kind, _ in asked.answers])
-        return Examples(asked.tokens[:, :-1], targets[:, 1:], weights[:, 1:])
+        weights = np.zeros(targets.shape, np.float32)
+        weights[:, positions] = [1 / counts[kind] for kind, _ in asked.answers]
+        return Examples(tokens[:, :-1], targets[:, 1:], weights[:, 1:])
 
 
 def distinct(rng: np.random.Generator, rows: int, count: int, choices: int) -> Ids:

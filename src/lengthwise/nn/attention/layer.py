@@ -235,7 +235,7 @@ class Attention(Mixer[AttentionState], HasBackend):
             cache = Documents(call.cu_seqlens, heads.q.device)
             tokens = cache.tokens
         q, new, shifted, suffix = self._encode(heads, state, tokens)
-        o, cache = cache.attend(q, new, tokens, self._softmax)
+        o, cache = cache.attend(q, new, tokens, self.softmax)
         state = AttentionState(cache, tokens.after, shifted, suffix)
         return o.transpose(1, 2).to(heads.v.dtype), state
 
@@ -267,7 +267,7 @@ class Attention(Mixer[AttentionState], HasBackend):
     ) -> tuple[Tensor, KV, Tensor | None, Tensor | None]:
         """The queries, [B, H, T, K], the keys and values, and the state's last two fields."""
         q, k, shifted, suffix = self._rotated(heads, state, tokens)
-        q, k = self.long_range.by_position(q, k, heads.slope, tokens.positions, self._softmax.span)
+        q, k = self.long_range.by_position(q, k, heads.slope, tokens.positions, self.softmax.span)
         q, k = (x.to(self._key_dtype(heads.v.dtype)).transpose(1, 2) for x in (q, k))
         return q, KV(k, heads.v.transpose(1, 2)), shifted, suffix
 
@@ -320,18 +320,18 @@ class Attention(Mixer[AttentionState], HasBackend):
         q, new, _, _ = self._encode(self.project_heads(x), None, tokens)
         keys = new.keys.repeat_interleave(self.num_heads // self.num_kv_heads, 1)
         with no_autocast(q):
-            scores = q[:, :, -queries:] @ keys.mT * self._softmax.scale
+            scores = q[:, :, -queries:] @ keys.mT * self.softmax.scale
         ages = tokens.positions[0, -queries:, None] - tokens.positions
-        span = self._softmax.span or x.shape[1]
+        span = self.softmax.span or x.shape[1]
         return scores.masked_fill((ages < 0) | (ages >= span), -torch.inf)
 
     @property
     def _groups(self) -> list[Group]:
         assert self.split is not None
-        return self.split.groups(self._softmax, self.global_window, self.rotary, self.memory)
+        return self.split.groups(self.softmax, self.global_window, self.rotary, self.memory)
 
     @property
-    def _softmax(self) -> Softmax:
+    def softmax(self) -> Softmax:
         scale = self.head_dim**-0.5 / self.temperature
         fp32 = self.slope_proj is not None
         return Softmax(float(scale), self.window, self.reach, fp32, self.backend)

@@ -44,12 +44,12 @@ class Rotary:
     def __call__(
         self, q: Tensor, k: Tensor, positions: Tensor, backend: BackendName | None
     ) -> tuple[Tensor, Tensor]:
-        cos, sin = self._angles(q, positions, self.gain)
+        cos, sin = self.angles(positions, state_dtype(q.dtype), self.gain)
         return rotate(q, cos, sin, backend), rotate(k, cos, sin, backend)
 
     def undo(self, x: Tensor, positions: Tensor, backend: BackendName | None) -> Tensor:
         """Turn x, [B, T, H, K], back by so many positions. It keeps its gain."""
-        return rotate(x, *self._angles(x, -positions, 1.0), backend)
+        return rotate(x, *self.angles(-positions, state_dtype(x.dtype), 1.0), backend)
 
     def frequencies(self, device: torch.device) -> Tensor:
         """In radians a token."""
@@ -62,7 +62,8 @@ class Rotary:
         factors = torch.tensor(self.factors, dtype=dtype, device="cpu")
         return frequencies / factors.to(device, non_blocking=True)
 
-    def _angles(self, q: Tensor, positions: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-        angles = positions[:, :, None] * self.frequencies(q.device)
-        cos, sin = ((gain * x).to(state_dtype(q.dtype)) for x in (angles.cos(), angles.sin()))
+    def angles(self, positions: Tensor, dtype: torch.dtype, gain: float) -> tuple[Tensor, Tensor]:
+        """Their cosines and sines, [B, T, size / 2], times the gain."""
+        angles = positions[:, :, None] * self.frequencies(positions.device)
+        cos, sin = ((gain * x).to(dtype) for x in (angles.cos(), angles.sin()))
         return cos, sin

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.nn.options import require_up_to
+from lengthwise.ops.backends.dispatch import HasBackend
 from lengthwise.ops.history import over_history
+from lengthwise.ops.layers import suffix_match
 from lengthwise.ops.packing import Layout
 from lengthwise.ops.precision import widen
 
@@ -12,7 +14,7 @@ INITIAL_GAIN, FADE = 0.6, 0.85
 MOST_TAPS = 256
 
 
-class SuffixMatch(nn.Module):
+class SuffixMatch(nn.Module, HasBackend):
     """uₜ = Σ_d gain_d ⊙ roll(qₜ₋d, d), over the latest `taps` tokens and within each head.
 
     The roll keeps the distances apart, so uₜ · uₛ counts the places at which the texts before t
@@ -42,12 +44,5 @@ class SuffixMatch(nn.Module):
         return both[:, :, 1], both[:, :, 0], history
 
     def _slide(self, rows: Tensor) -> Tensor:
-        taps, heads, size = self.gain.shape
-        rows = rows.unflatten(-1, (heads, size))
-        length = rows.shape[1] - taps + 1
-        wrapped = torch.cat([rows, rows[..., :taps]], -1)
-        u = rows[:, -length:] * self.gain[0]
-        for d in range(1, taps):
-            first = taps - 1 - d
-            u = torch.addcmul(u, wrapped[:, first : first + length, :, d : d + size], self.gain[d])
+        u = suffix_match(rows.unflatten(-1, self.gain.shape[1:]), self.gain, self.backend)
         return torch.stack([u[:, :-1], u[:, 1:]], 2)

@@ -1,4 +1,4 @@
-"""An LSTM that skips masked tokens and restarts inside a packed row, on torch's fused kernel."""
+"""An LSTM that skips masked tokens and restarts inside a packed row."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from lengthwise.nn.mixer import Call, Mixer, check_rows
 from lengthwise.nn.options import require_up_to
+from lengthwise.ops.backends.dispatch import HasBackend, runs_in_cpp
+from lengthwise.ops.backends.native import lstm_ops
 from lengthwise.ops.packing import Tensors, run_rows
 from lengthwise.ops.precision import no_autocast, widen
 
@@ -28,7 +30,7 @@ class LSTMState:
 torch.export.register_dataclass(LSTMState, serialized_type_name="lengthwise.nn.LSTMState")
 
 
-class LSTM(Mixer[LSTMState]):
+class LSTM(Mixer[LSTMState], HasBackend):
     """One layer of `torch.nn.LSTM`, with its parameter names and initialisation. Runs in fp32."""
 
     state_type = LSTMState
@@ -67,6 +69,9 @@ class LSTM(Mixer[LSTMState]):
 
     def _run(self, x: Tensor, input_weight: Tensor, start: Tensors) -> tuple[Tensor, Tensors]:
         weights = [input_weight, *map(widen, (self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0))]
+        if runs_in_cpp(self.backend, x, *start, *weights) and lstm_ops.is_worth_it(start[0]):
+            y, cell = lstm_ops.LSTM.call(x, *start, *weights[:2], weights[2] + weights[3])
+            return y, [y[:, -1].clone(), cell]
         if x.is_cuda:  # cuDNN wants the four in one piece of memory.
             parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
             weights = [part.view_as(w) for part, w in zip(parts, weights, strict=True)]

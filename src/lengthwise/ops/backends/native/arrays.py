@@ -26,7 +26,7 @@ def untraced(*tensors: Tensor | None) -> bool:
 
 def capsules(*values: object) -> tuple[object, ...]:
     """Each tensor as a DLPack capsule over the same memory; other values as they are."""
-    return tuple(to_dlpack(x) if isinstance(x, Tensor) else x for x in values)
+    return tuple([to_dlpack(x) if isinstance(x, Tensor) else x for x in values])
 
 
 def readable(x: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def result(
 
 def as_matrix(x: Tensor | None) -> Any:
     """All axes but the last as one."""
-    return None if x is None else x.reshape(-1, x.shape[-1])
+    return x if x is None or x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def add_token_axis(x: Tensor | None) -> Tensor | None:

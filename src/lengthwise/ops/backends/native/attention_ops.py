@@ -57,11 +57,15 @@ class Attention(Kernel[Tensor]):
     @first_order
     def backward(ctx: Any, d_o: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask, cu_seqlens, o, log_sum = ctx.saved_tensors
-        dq, dk, dv = (result(x, mask) for x in (q, k, v))
-        kernels().attention_backward(
-            capsules(q, k, v, ctx.scale, ctx.window, mask, cu_seqlens),
-            capsules(o, log_sum, d_o),
-            capsules(dq, dk, dv),
-            torch.get_num_threads(),
-        )
-        return dq, dk, dv, None, None, None, None
+        inputs = q, k, v, ctx.scale, ctx.window, mask, cu_seqlens
+        return *gradients(inputs, o, log_sum, d_o), None, None, None, None
+
+
+def gradients(inputs: tuple[Any, ...], o: Tensor, log_sum: Tensor, d_o: Tensor) -> list[Tensor]:
+    """Those of q, k and v, for the inputs of `Attention`."""
+    q, k, v, _, _, mask, _ = inputs
+    found = [result(x, mask) for x in (q, k, v)]
+    kernels().attention_backward(
+        capsules(*inputs), capsules(o, log_sum, d_o), capsules(*found), torch.get_num_threads()
+    )
+    return found

@@ -24,9 +24,14 @@ class Norm(Kernel[Tensor]):
 
     @staticmethod
     def compute(
-        x: Tensor, weight: Tensor | None, gate: Tensor | None, share: float, eps: float
-    ) -> Any:
-        y = _fresh(x)
+        x: Tensor,
+        weight: Tensor | None,
+        gate: Tensor | None,
+        share: float,
+        eps: float,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        y = x.new_empty(x.shape, dtype=dtype)
         inputs = capsules(as_matrix(x), weight, as_matrix(gate), share, eps)
         kernels().norm_forward(inputs, *capsules(as_matrix(y)), torch.get_num_threads())
         return y
@@ -40,20 +45,26 @@ class Norm(Kernel[Tensor]):
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, gate = ctx.saved_tensors
+        inputs = *ctx.saved_tensors, *ctx.constants
+        return *Norm.gradients(inputs, dy, ctx.needs_input_grad[1]), None, None
+
+    @staticmethod
+    def gradients(inputs: tuple[Any, ...], dy: Tensor, of_weight: bool) -> tuple[Tensor, Any, Any]:
+        """Those of x, the weight and the gate."""
+        x, weight, gate, *constants = inputs
         dx, d_gate = _fresh(x), _fresh(gate)
         size = x.shape[-1]
         parts = None
-        if ctx.needs_input_grad[1]:
+        if of_weight:
             tasks = kernels().count_row_tasks(x.numel() // size, size)
             parts = x.new_empty(tasks, size, dtype=torch.float32)
         kernels().norm_backward(
-            capsules(as_matrix(x), weight, as_matrix(gate), *ctx.constants),
+            capsules(as_matrix(x), weight, as_matrix(gate), *constants),
             *capsules(as_matrix(dy)),
             capsules(as_matrix(dx), parts, as_matrix(d_gate)),
             torch.get_num_threads(),
         )
-        return dx, None if parts is None else parts.sum(0), d_gate, None, None
+        return dx, None if parts is None else parts.sum(0), d_gate
 
 
 class SwiGLU(Kernel[Tensor]):
@@ -74,6 +85,10 @@ class SwiGLU(Kernel[Tensor]):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
         gate, up = ctx.saved_tensors
+        return SwiGLU.gradients(gate, up, dy)
+
+    @staticmethod
+    def gradients(gate: Tensor, up: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
         gradients = _fresh(gate), _fresh(up)
         arrays = capsules(*map(as_matrix, (gate, up, dy, *gradients)))
         kernels().swiglu_backward(*arrays, torch.get_num_threads())

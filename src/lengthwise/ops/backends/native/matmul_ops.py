@@ -14,6 +14,7 @@ from lengthwise.ops.backends.native.operators import Kernel
 from lengthwise.ops.precision import no_autocast
 
 FEW_ROWS = 16  # Up to here, reading the weights takes longer than multiplying by them.
+MANY_ROWS = 64  # From here on, int8 weights are multiplied as integers.
 # The BLAS keeps the matmuls that have a shorter side, or fewer multiplications, than these.
 THINNEST, SMALLEST = 32, 2**25
 
@@ -50,6 +51,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a b, for matrices and without a gradient."""
+    if _worth_it(a, *a.shape, b.shape[1]):
+        return multiply(a.new_empty(a.shape[0], b.shape[1]), a, b)
+    return torch.mm(a, b)
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if _plain(a, b) and total.is_contiguous() and _worth_it(a, len(a), *b.shape):
         multiply(total, a, b, add=True)
@@ -62,7 +70,7 @@ def _plain(a: Tensor, b: Tensor) -> bool:
 
 
 def _worth_it(x: Tensor, *sizes: int) -> bool:
-    large = min(sizes) >= THINNEST and math.prod(sizes) >= SMALLEST
+    large = math.prod(sizes) >= SMALLEST and min(sizes) >= THINNEST
     return large and x.dtype == torch.float32 and blas_is_slow()
 
 
@@ -71,6 +79,14 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | Non
     y = x.new_empty(*x.shape[:-1], weight.shape[0])
     rows, results = capsules(as_matrix(x), as_matrix(y))
     kernels().project(rows, capsules(weight, bias, scales), results, torch.get_num_threads())
+    return y
+
+
+def int8_matmul(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """`project` for many rows. It rounds each 512 channels of a row of x to 16-bit integers."""
+    y = x.new_empty(*x.shape[:-1], codes.shape[0])
+    rows, results = capsules(as_matrix(x), as_matrix(y))
+    kernels().int8_matmul(rows, capsules(codes, bias, scales), results, torch.get_num_threads())
     return y
 
 
@@ -101,10 +117,10 @@ class Linear(Kernel[Tensor]):
         x, weight = ctx.saved_tensors
         rows = as_matrix(dy)
         # Under `create_graph`, torch's own matmul keeps the gradients differentiable.
-        matmul = F.linear if torch.is_grad_enabled() else Linear.compute
+        linear = F.linear if torch.is_grad_enabled() else Linear.compute
         with no_autocast(dy):
             return (
-                None if weight is None else matmul(dy, weight.T, None),
-                None if x is None else matmul(rows.T, as_matrix(x).T, None),
+                None if weight is None else linear(dy, weight.T, None),
+                None if x is None else linear(rows.T, as_matrix(x).T, None),
                 rows.sum(0) if ctx.needs_input_grad[2] else None,
             )
