@@ -26,16 +26,18 @@ from lengthwise.jobs import train
 ROOT = Path(__file__).parents[1]
 ROUNDS, CONTEXT, DECODED = 3, 20_480, 50
 DECODING = f"attention at {CONTEXT:,} tokens"
-STEPS = {"lm-tiny": 8, "dat-small": 60}  # The first half warms up.
-QUIET = {"train.log_every": 1, "train.validate_every": None, "eval": {"lengths": [16], "limit": 1}}
+STEPS = {"lm-tiny": 4, "lm-far": 6, "dat-small": 30}  # The first half warms up.
+QUIET = {"train.log_every": 1, "train.validate_every": None, "eval": {"lengths": [16], "limit": 1, "tasks": []}}
 FULL_LENGTH = {"train.curriculum": None, "train.min_length": None}
+WITH_COPY_HEAD = {"train.phases.0.copy_head": True}
 
 
 def training_step(presets: Path, name: str) -> float:
-    steps, text = STEPS[name], sorted(ROOT.glob("docs/*.md")) if name == "lm-tiny" else None
+    steps, text = STEPS[name], sorted(ROOT.glob("docs/*.md")) if name != "dat-small" else None
     with tempfile.TemporaryDirectory() as out:
         recipe = presets / f"{name}.yaml"
-        run = train(recipe, data=text, out=out, steps=steps, changes=QUIET | FULL_LENGTH)
+        changes = QUIET | FULL_LENGTH | (WITH_COPY_HEAD if name == "lm-far" else {})
+        run = train(recipe, data=text, out=out, steps=steps, changes=changes)
         rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         clock = {row["step"]: row["seconds"] for row in rows if "loss" in row}
     return (clock[steps] - clock[steps // 2]) / (steps // 2)

@@ -13,7 +13,12 @@ SuffixMatch read(const Array& x, const Array& gain) {
   const Index B = extent(x, "x", 0), N = extent(x, "x", 1), H = extent(x, "x", 2);
   const Index K = extent(x, "x", 3), taps = extent(gain, "gain", 0);
   require(0 < taps && taps <= K && taps <= N, "gain", "needs a channel and a token for each tap");
-  return {B, N - taps + 1, H, K, taps, view(x, "x", {B, N, H, K}),
+  return {B,
+          N - taps + 1,
+          H,
+          K,
+          taps,
+          view(x, "x", {B, N, H, K}),
           rows(view(gain, "gain", {taps, H, K}), 3)};
 }
 
@@ -64,11 +69,11 @@ void copying_forward(const CopyingArrays& arrays, int threads) {
 void copying_backward(const CopyingArrays& arrays, const Array& d_log_sum, const Array& d_share,
                       const Array& dq, const Array& dk, int threads) {
   const Copying a = read(arrays);
-  launch(CopyingBackward{a, view(d_log_sum, "d_log_sum", {a.B, a.T, a.H}),
-                         view(d_share, "d_share", {a.B, a.T, a.H}),
-                         view(dq, "dq", {a.B, a.T, a.H, a.K}),
-                         view(dk, "dk", {a.B, a.S, a.H, a.K})},
-         threads);
+  launch(
+      CopyingBackward{a, view(d_log_sum, "d_log_sum", {a.B, a.T, a.H}),
+                      view(d_share, "d_share", {a.B, a.T, a.H}),
+                      view(dq, "dq", {a.B, a.T, a.H, a.K}), view(dk, "dk", {a.B, a.S, a.H, a.K})},
+      threads);
 }
 
 }  // namespace

@@ -27,11 +27,11 @@ void lstm_forward(const Array& gates, const Array& weight, const Array& cell, co
 void lstm_backward(const Array& gates, const Array& weight, const Array& cell, const Array& dy,
                    const Array& d_gates, const Array& d_hidden, const Array& d_cell, int threads) {
   const Lstm a = read(gates, weight, cell);
-  launch(LstmBackward{a, rows(view(dy, "dy", {a.B, a.T, a.D}), 3),
-                      view(d_gates, "d_gates", {a.B, a.T, 4, a.D}),
-                      matrix(d_hidden, "d_hidden", {a.B, a.D}),
-                      matrix(d_cell, "d_cell", {a.B, a.D})},
-         threads);
+  launch(
+      LstmBackward{a, rows(view(dy, "dy", {a.B, a.T, a.D}), 3),
+                   view(d_gates, "d_gates", {a.B, a.T, 4, a.D}),
+                   matrix(d_hidden, "d_hidden", {a.B, a.D}), matrix(d_cell, "d_cell", {a.B, a.D})},
+      threads);
 }
 
 }  // namespace

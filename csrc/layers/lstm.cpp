@@ -32,7 +32,7 @@ class Base {
   const Lstm& lstm_;
   const Index D_ = lstm_.D, width_ = padded(D_);
   Buffer weight_{kGates * width_, D_}, hidden_{kLine, D_}, cell_{kLine, D_};
-  Buffer gates_{kLine, kGates* width_}, spare_{kGates + 3, D_};
+  Buffer gates_{kLine, kGates * width_}, spare_{kGates + 3, D_};
 };
 
 class Forward : Base {
@@ -76,7 +76,7 @@ class Forward : Base {
   }
 
   const LstmForward& a_;
-  Buffer columns_{width_, kGates* width_}, bias_{kGates, D_};
+  Buffer columns_{width_, kGates * width_}, bias_{kGates, D_};
 };
 
 // `hidden_`, `cell_` and `gates_` are gradients here.

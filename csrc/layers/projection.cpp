@@ -102,7 +102,8 @@ class Worker {
     for (Index c = 0; c < whole; c += kLanes) {
       if (c * sizeof(Weight) % 64 == 0) {  // once for each cache line
 #pragma GCC unroll 8
-        for (int o = 0; o < Outputs; ++o) prefetch(weights + o * stride + c + kAhead / sizeof(Weight));
+        for (int o = 0; o < Outputs; ++o)
+          prefetch(weights + o * stride + c + kAhead / sizeof(Weight));
       }
       Vec w[Outputs];
 #pragma GCC unroll 8

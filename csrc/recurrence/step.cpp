@@ -4,7 +4,8 @@
 //   S = exp(g) S + kᵀ u        o = scale q S
 //
 // The time goes into fetching the state, which the delta rule has to visit twice. So a thread takes
-// consecutive heads, and fetches half of the next one's state during each visit to this one's.
+// consecutive heads, and fetches the next one's state while it updates this one's. Several streams
+// are fetched faster than one, so the rows that are visited together lie far apart.
 #include <cmath>
 
 #include "core/kernels.h"
@@ -25,7 +26,7 @@ class Worker {
   void run(Index share) {
     const Index end = args_.tasks() * (share + 1) / shares_;
     for (Index task = args_.tasks() * share / shares_; task < end; ++task) {
-      ahead_ = state(std::min(task + 1, end - 1)).data;
+      ahead_ = args_.beta && task + 1 < end ? state(task + 1).data - state(task).data : 0;
       if (args_.sequences[task / args_.HV].length() > 0) run_head(task);
     }
   }
@@ -66,30 +67,29 @@ class Worker {
   template <bool Update>
   void visit(Matrix state, const float* reader) {
     std::fill_n(values_[1], padded(args_.V), 0.f);
-    Index r = 0;
-    for (; r + kRows <= args_.K; r += kRows) visit_rows<Update, kRows>(state, reader, r);
-    for (; r < args_.K; ++r) visit_rows<Update, 1>(state, reader, r);
+    for (Index r = 0; r < apart_; ++r) visit_rows<Update, kRows>(state, reader, r);
+    for (Index r = kRows * apart_; r < args_.K; ++r) visit_rows<Update, 1>(state, reader, r);
   }
 
   template <bool Update, int Rows>
   void visit_rows(Matrix state, const float* reader, Index r) {
-    const float *u = values_[0], *ahead = ahead_;
-    float *out = values_[1], weights[Rows], k[Rows], decay[Rows];
-    std::copy_n(reader + r, Rows, weights);
-    std::copy_n(keys_[1] + r, Rows, k);
-    std::copy_n(keys_[2] + r, Rows, decay);
-    const Index V = args_.V, pace = args_.beta ? Rows * kLine / 4 : 0;
+    const float* u = values_[0];
+    float *out = values_[1], *rows[Rows], weights[Rows], k[Rows], decay[Rows];
+    for (int i = 0; i < Rows; ++i, r += apart_) {
+      rows[i] = state[r], weights[i] = reader[r], k[i] = keys_[1][r], decay[i] = keys_[2][r];
+    }
+    const Index V = args_.V, ahead = ahead_;
     Index c = 0;
     for (; c + kLine <= V; c += kLine) {
-      for (int line = 0; line < 2; ++line, ahead += pace) prefetch(ahead);
+      for (int i = 0; Update && i < Rows; ++i) prefetch(rows[i] + ahead + c);
 #pragma GCC unroll 4
       for (Index at = c; at < c + kLine; at += kLanes) {
         const Vec written = load(u + at);
         // Rows are often 4 KB apart, and then a load would wait for the store to an earlier row.
         Vec s[Rows], total = load(out + at);
-        for (int i = 0; i < Rows; ++i) s[i] = load(state[r + i] + at);
+        for (int i = 0; i < Rows; ++i) s[i] = load(rows[i] + at);
         for (int i = 0; i < Rows; ++i) {
-          if (Update) store(state[r + i] + at, s[i] = decay[i] * s[i] + k[i] * written);
+          if (Update) store(rows[i] + at, s[i] = decay[i] * s[i] + k[i] * written);
           total += weights[i] * s[i];
         }
         store(out + at, total);
@@ -97,18 +97,18 @@ class Worker {
     }
     for (; c < V; ++c) {
       for (int i = 0; i < Rows; ++i) {
-        if (Update) state[r + i][c] = decay[i] * state[r + i][c] + k[i] * u[c];
-        out[c] += weights[i] * state[r + i][c];
+        if (Update) rows[i][c] = decay[i] * rows[i][c] + k[i] * u[c];
+        out[c] += weights[i] * rows[i][c];
       }
     }
-    ahead_ = ahead;
   }
 
   const RecurrenceStep& args_;
   const Index shares_;
-  const float* ahead_ = nullptr;  // what to fetch next
-  Buffer keys_{4, args_.K};       // q, k, exp(g) and exp(g) k
-  Buffer values_{2, args_.V};     // u and the output
+  const Index apart_ = args_.K / kRows;
+  Index ahead_ = 0;            // from this head's state to the one that is fetched
+  Buffer keys_{4, args_.K};    // q, k, exp(g) and exp(g) k
+  Buffer values_{2, args_.V};  // u and the output
 };
 
 }  // namespace

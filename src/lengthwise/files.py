@@ -137,7 +137,7 @@ def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise UserError(f"{where} must hold a JSON object.")
+        raise UserError(f"{where} must contain a JSON object.")
     return value
 
 

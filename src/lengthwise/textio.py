@@ -102,7 +102,7 @@ def _not_text(path: Path, line: int, head: bytes, encoding: str, setting: str | 
     """The first bytes only choose the advice."""
     if re.match(rb"PK\x03\x04|.{257}ustar", head, re.DOTALL):
         return UserError(f"{path} is an archive. Unpack it, or save it as text.")
-    problem = f"{path}, line {line}, is not {encoding.removesuffix('-sig')} text or holds a NUL."
+    problem = f"{path}, line {line}, is not {encoding.removesuffix('-sig')} text or contains a NUL."
     if setting is None or encoding in _MARKED:
         return UserError(f"{problem} Fix that line, or save the file again as UTF-8.")
     if b"\0" in head and re.search(rb"[\x01-\x08\x0e-\x1a]", head):
@@ -149,7 +149,7 @@ def _parse(decoder: json.JSONDecoder, text: str, path: Path, line: int) -> Any:
     except (RecursionError, ValueError) as error:
         problem = first_line(error)
     raise UserError(
-        f"{path}, line {line}, is not valid JSON: {problem}. Fix or delete that line. A file holds "
+        f"{path}, line {line}, is not valid JSON: {problem}. Fix or delete that line. A file contains "
         "one object a line, or one array of them."
     )
 
@@ -158,5 +158,5 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object with its place."""
     for where, value in json_values(read_text(path, lines=True), path):
         if not isinstance(value, dict):
-            raise UserError(f"{where} must hold a JSON object.")
+            raise UserError(f"{where} must contain a JSON object.")
         yield where, value

@@ -244,7 +244,7 @@ def test_a_cache_that_was_interrupted_refuses_further_use():
     model, x, cache = zoo.model([{**zoo.DELTA, "repeat": 3}]), zoo.tokens(1, 6), LengthwiseCache()
     with torch.no_grad():
         model(x[:, :5], cache=cache)
-        with pytest.raises(ValueError, match="holds 1 sequences, but x has 2"):
+        with pytest.raises(ValueError, match="contains 1 sequences, but x has 2"):
             model(zoo.tokens(2, 1), cache=cache)  # A refused call spoils nothing.
         kept = cache.copy()
         with (

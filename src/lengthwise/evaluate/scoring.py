@@ -139,7 +139,7 @@ def score_saved(
     with request.options.applied(model), folder.locked(), autocast:
         if folder.members():
             raise UserError(
-                f"{folder.path} holds a study. Score into one of its runs, or elsewhere."
+                f"{folder.path} contains a study. Score into one of its runs, or elsewhere."
             )
         results.read(folder.results)  # A damaged file is refused before the work, not after.
         if not folder.info.is_file():

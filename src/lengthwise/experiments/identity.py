@@ -38,7 +38,7 @@ def check_recipe(folder: RunFolder, recipe: Recipe, any_seed: bool = False) -> R
     ignored = ["seed"] if any_seed else []
     if changed := _changed(_extended_as(recipe, stored), recipe, ignored):
         raise UserError(
-            *refused(f"{folder.path} holds a run of another recipe ({changed}).").args,
+            *refused(f"{folder.path} contains a run of another recipe ({changed}).").args,
             f" To resume that run, even if its preset has changed since, train {folder.recipe} "
             "into its folder. To train it further, set train.extend_to.",
         )
@@ -60,7 +60,7 @@ def check_same_sweep(folder: RunFolder, points: list[Recipe]) -> None:
         changes.append(_changed(stored, _sampled_as(stored, point), ignored))
     if all(changes):
         raise refused(
-            f"{folder.path} holds the arm {stored.label} with other settings ({changes[0]})."
+            f"{folder.path} contains the arm {stored.label} with other settings ({changes[0]})."
         )
 
 
@@ -116,7 +116,7 @@ def check_origin(folder: RunFolder, wanted: Origin) -> None:
         return
     known = folder.read_info().origin or checkpoints.origin(folder.checkpoints)
     if not known and folder.model.exists():
-        raise refused(f"{folder.path} holds a finished run, and no record of what it trained on.")
+        raise refused(f"{folder.path} contains a finished run, and no record of what it trained on.")
     if not has_begun(folder):
         return  # It has nothing to lose.
     began = f"The run in {folder.path} began"

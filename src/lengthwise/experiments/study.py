@@ -26,7 +26,7 @@ def run_study(recipes: list[Recipe], top: RunFolder, workers: int | None) -> Non
         raise UserError(Argument("workers"), f" must be at least 1, got {workers}.")
     with top.locked():
         if top.info.exists() or top.recipe.exists() or (top.results.exists() and not top.members()):
-            raise refused(f"{top.path} holds a single run or its scores.")
+            raise refused(f"{top.path} contains a single run or its scores.")
         members, origins = study_checks.check(recipes, top)
         to_go = [recipe for folder, recipe in members.items() if not _done(folder, recipe)]
         executor, workers = executors.choose(to_go or recipes[:1], top, workers)

@@ -33,7 +33,7 @@ def read_config(source: str) -> dict[str, Any] | None:
 
 def read_tensors(folder: str) -> dict[str, Tensor]:
     if find_spec("peft") is None:
-        raise UserError(f"{folder} holds a peft adapter, which needs: pip install peft")
+        raise UserError(f"{folder} contains a peft adapter, which needs: pip install peft")
     if not any(Path(folder).glob("adapter_model.*")):  # peft would look for it on the Hub.
         raise UserError(f"The adapter in {folder} has no adapter_model.safetensors.")
     import peft
@@ -96,7 +96,7 @@ def folded(model: Any, source: str = "this model") -> Any:
 def _refuse_prompt(config: Any, source: str) -> None:
     if config.is_prompt_learning:
         raise UserError(
-            f"{source} holds a learned prompt, which cannot be merged into the weights. "
+            f"{source} contains a learned prompt, which cannot be merged into the weights. "
             "Run it in Python, with peft's PeftModel."
         )
 

@@ -216,7 +216,7 @@ class LengthwiseModel(LengthwisePreTrainedModel):
             raise ValueError("This cache belongs to a model with other layers: start afresh")
         sequences = checks.sequences(cu_seqlens, x)
         if cache.batch_size not in (0, sequences):
-            raise ValueError(f"state holds {cache.batch_size} sequences, but x has {sequences}")
+            raise ValueError(f"state contains {cache.batch_size} sequences, but x has {sequences}")
         return cache.states
 
     def _checkpointed(self, layer: nn.Module, x: Tensor, state: Any, *layout: Tensor | None) -> Any:

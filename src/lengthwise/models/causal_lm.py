@@ -103,7 +103,7 @@ class LengthwiseForCausalLM(LengthwisePreTrainedModel, RecurrentGenerationMixin)
     def quantize(self, weights: Literal["int8"]) -> Self:
         """Store the projections and the output head in int8, in place and for inference only.
 
-        Each row of a weight gets its own scale. Activations and states keep their precision.
+        Each row of a weight gets its own scale. States keep their precision.
         """
         quantization.quantize(self, weights)
         return self

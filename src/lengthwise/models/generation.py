@@ -142,6 +142,6 @@ def _check_something_is_new(tokens: int) -> None:
     """transformers would slice [-0:], and so feed the cached tokens a second time."""
     if tokens < 1:
         raise ValueError(
-            "The cache already holds the whole prompt. Pass the cached tokens followed by at "
+            "The cache already contains the whole prompt. Pass the cached tokens followed by at "
             "least one new token."
         )

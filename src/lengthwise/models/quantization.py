@@ -32,7 +32,7 @@ def quantize(model: Any, weights: str) -> None:
     if not chosen:
         raise UserError(f"This model has no plain projection of {THINNEST} channels or more.")
     if not all(getattr(parent, name).weight.isfinite().all() for parent, name in chosen):
-        raise UserError("This model has a weight that is not finite, which int8 cannot hold.")
+        raise UserError("This model has a weight that is not finite, which int8 cannot represent.")
     for parent, name in chosen:
         layer = Int8Linear(getattr(parent, name))
         layer.backend = model.model.norm.backend

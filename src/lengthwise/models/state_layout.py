@@ -39,7 +39,7 @@ def flatten(state: Any, tensors: list[Tensor]) -> Any:
         kind = "tuple" if isinstance(state, tuple) else "list"
         return {kind: [flatten(part, tensors) for part in state]}
     raise TypeError(
-        f"A state that holds a {type(state).__name__} cannot be saved: keep its tensors in a "
+        f"A state that contains a {type(state).__name__} cannot be saved: keep its tensors in a "
         "NamedTuple, a dataclass, a tuple, a list or a dict"
     )
 

@@ -45,7 +45,7 @@ def base_as_adapted(adapter: Path, base: Path) -> Path:
             if version_of(folder) in wanted:
                 return folder
         raise UserError(
-            f"The adapter in {adapter} was trained on other weights than {base} now holds. Set "
+            f"The adapter in {adapter} was trained on other weights than {base} now contains. Set "
             "base_model_name_or_path in its adapter_config.json to a copy of those. To merge it "
             f"into these anyway, delete the tag {TAG}{min(wanted)} from its README.md."
         )

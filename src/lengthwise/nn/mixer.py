@@ -107,7 +107,7 @@ class Mixer(nn.Module, Generic[State]):
     ) -> Call:
         checks.tensor("x", x, {"B": None, "T": None, "D": self.hidden_size}, checks.FLOATS, None)
         if x.shape[1] == 0:
-            raise ValueError("x must hold at least one token")
+            raise ValueError("x must contain at least one token")
         checks.mask(mask, {"B": x.shape[0], "T": x.shape[1]}, x.device)
         if state is not None and not isinstance(state, self.state_type):
             wanted, got = self.state_type.__name__, type(state).__name__
@@ -145,7 +145,7 @@ def has_own_init(mixer: nn.Module) -> bool:
 
 def check_rows(state: Tensor, call: Call) -> None:
     if state.shape[0] != call.sequences:
-        raise ValueError(f"state holds {state.shape[0]} sequences, but x has {call.sequences}")
+        raise ValueError(f"state contains {state.shape[0]} sequences, but x has {call.sequences}")
 
 
 def may_step(x: Tensor, state: Tensor, call: Call) -> bool:

@@ -11,7 +11,7 @@ LARGEST_CODE = 127
 
 
 class Int8Linear(nn.Module, HasBackend):
-    """y = x (scales ⊙ codes)ᵀ + bias, with one scale for each output. x is not quantized."""
+    """y = x (scales ⊙ codes)ᵀ + bias, with one scale for each output."""
 
     bias: Tensor | None
 

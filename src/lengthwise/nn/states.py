@@ -38,7 +38,7 @@ def map_tensors(
             object.__setattr__(mapped, field.name, value)
         return mapped
     raise TypeError(
-        f"A state cannot hold a {type(state).__name__}: keep its tensors in a NamedTuple, a "
+        f"A state cannot contain a {type(state).__name__}: keep its tensors in a NamedTuple, a "
         "dataclass, a tuple, a list or a dict"
     )
 

@@ -84,7 +84,7 @@ def _chain(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, 
         values = parse_yaml(file.read(LARGEST_TEXT + 1), path)
     if not isinstance(values, dict):
         raise UserError(
-            f"{path} must hold a recipe's sections, as in `lengthwise presets lm-tiny`."
+            f"{path} must contain a recipe's sections, as in `lengthwise presets lm-tiny`."
         )
     check_version(values.get("version", FORMAT_VERSION), FORMAT_VERSION, path)
     if "imports" in values:

@@ -29,7 +29,7 @@ class Carry:
         needed = len(rows) * sum(mixer.cache_bytes(MOST_TOKENS, torch.float32) for mixer in bounded)
         if needed > (room := hardware.memory(model.device)):
             raise UserError(
-                f"train.carry_state holds each window whole. That takes {needed / 1e9:,.0f} GB, "
+                f"train.carry_state keeps each window whole. That takes {needed / 1e9:,.0f} GB, "
                 f"and there are {room / 1e9:,.0f}. Narrow the windows."
             )
         self.model, self.share, self.rows, self.batch_size = model, share, rows, batch_size

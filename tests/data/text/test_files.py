@@ -219,7 +219,7 @@ def _zip(file):
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2, is not utf-16"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0", "is a binary file"),
         ("a.bin", b"\0\1\2\3binary", "is a binary file"),
-        ("a.txt", "one\ntwo\0", "line 2, is not utf-8 text or holds a NUL"),
+        ("a.txt", "one\ntwo\0", "line 2, is not utf-8 text or contains a NUL"),
         ("a.tar.gz", packed(_tar), "is an archive"),
         ("a.docx", packed(_zip), "is an archive"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3, is not valid JSON"),

@@ -49,7 +49,7 @@ def load(name: str, folder: Path | None) -> Any:
                 f"Cannot get the data of {name} from the Hub: {first_line(error)} To use local "
                 "files, pass ",
                 Argument("benchmarks"),
-                f" with a folder that holds {name}/<split>.jsonl.",
+                f" with a folder that contains {name}/<split>.jsonl.",
             ) from None
 
     usual = config.get("test_split") or "validation"

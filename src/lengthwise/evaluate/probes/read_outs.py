@@ -75,9 +75,7 @@ def score(
     """
     count = limit or EXAMPLES
     scores: list[Score] = []
-    fitting = _observe(
-        model, task, training_length, math.ceil(FITTING_PAIRS / training_length), True
-    )
+    fitting = _for_fitting(model, task, training_length)
     readouts = {layer: _fit(x, fitting.sums, task.values) for layer, x in fitting.features.items()}
     heads = {layer: int(x.mean(0).argmax()) for layer, x in fitting.weights.items()}
 
@@ -99,6 +97,20 @@ def score(
                     add("attention_margin", length, layer, intervals.mean(margins))
             advance(length, "")
     return scores
+
+
+def decoded_sums(
+    model: LengthwiseForCausalLM, task: PairsTask, length: int, training_length: int, layer: int
+) -> tuple[Tensor, Tensor]:
+    """The true running sums of some examples, and a layer's read-out of them: [examples, length]."""
+    fitting = _for_fitting(model, task, training_length)
+    read = _fit(fitting.features[layer], fitting.sums, task.values)
+    seen = _observe(model, task, length, EXAMPLES, True)
+    return seen.sums.view(-1, length), read(seen.features[layer]).view(-1, length)
+
+
+def _for_fitting(model: LengthwiseForCausalLM, task: PairsTask, length: int) -> "_Observations":
+    return _observe(model, task, length, math.ceil(FITTING_PAIRS / length), True)
 
 
 class _Observations:

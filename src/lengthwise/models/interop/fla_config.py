@@ -179,7 +179,7 @@ def read(stored: Mapping[str, Any], source: object) -> LengthwiseConfig:
     if not is_fla(stored):
         whose = "transformers' " if kind == "mamba2" else ""
         raise UserError(
-            f"{source} holds a {whose}{kind!r} model. from_fla reads FLA's {', '.join(KINDS)}."
+            f"{source} contains a {whose}{kind!r} model. from_fla reads FLA's {', '.join(KINDS)}."
         )
     try:
         return _read(Keys(stored, source), str(kind))

@@ -50,7 +50,7 @@ def stored_config(source: str) -> dict[str, Any]:
     with opening(source):
         stored: dict[str, Any] = PreTrainedConfig.get_config_dict(source)[0]
     if not isinstance(stored, dict):
-        raise UserError(f"The config.json of {source} must hold a JSON object.")
+        raise UserError(f"The config.json of {source} must contain a JSON object.")
     for part in (stored, stored.get("text_config")):
         if isinstance(part, dict) and isinstance(part.get("num_hidden_layers"), int):
             Keys(part, source).depth(1)  # transformers would make lists of this length.
