@@ -149,7 +149,7 @@ def _parse(decoder: json.JSONDecoder, text: str, path: Path, line: int) -> Any:
     except (RecursionError, ValueError) as error:
         problem = first_line(error)
     raise UserError(
-        f"{path}, line {line}, is not valid JSON: {problem}. Fix or delete that line. A file contains "
+        f"{path}, line {line}, is not valid JSON: {problem}. Fix or delete that line. A file has "
         "one object a line, or one array of them."
     )
 

@@ -200,6 +200,21 @@ def test_the_user_s_code_runs_on_every_path(part, change, monkeypatch):
     zoo.close(logits, model(ids).logits[:, -1])
 
 
+@pytest.mark.parametrize("part", ["0.attn", "1.attn", "1.mlp", "1.mlp_norm"])
+def test_a_method_that_is_replaced_on_its_class_runs(part, monkeypatch):
+    model, x = zoo.model([zoo.DELTA, {"mixer": "attention", "num_heads": 2}]), zoo.tokens(2, 12)
+    before = model(x).logits
+    kind = type(model.get_submodule(f"model.layers.{part}"))
+    name = "mix" if part.endswith("attn") else "forward"
+    method = getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *args: halved(method(*args)))
+    with torch.no_grad():
+        plain = model(x, labels=x)
+    assert not torch.allclose(plain.logits, before, atol=1e-4)
+    zoo.close(decoded(model, x), plain.logits[:, -1])
+    zoo.close(blocked(model, x), plain.loss)
+
+
 def test_decoding_is_fused_and_generate_checks_each_layer_once(native, monkeypatch):
     model, x = zoo.model("gated-deltanet-ccq"), zoo.tokens(2, 12)
     checked, projected, fused, linear = [], [], fast_paths.fused, layers.linear

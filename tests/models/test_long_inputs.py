@@ -44,8 +44,8 @@ def test_the_blocked_loss_with_a_copy_head_is_that_of_its_logits(packed):
 @pytest.mark.parametrize("name", zoo.MODELS)
 @torch.no_grad()
 def test_reading_a_prompt_gives_the_same_continuation(name, monkeypatch):
-    for module in (backbone, causal_lm):
-        monkeypatch.setattr(module, "PROMPT_PIECE", 16)
+    monkeypatch.setattr(backbone, "PROMPT_PIECE", 16)
+    monkeypatch.setattr(causal_lm, "WORTH_SKIPPING", 16)
     model, x, mask = zoo.model(name), tokens(2, 150), torch.ones(2, 150, dtype=torch.bool)
     mask[0, :20] = False
     cache = LengthwiseCache()

@@ -73,7 +73,7 @@ class Block(nn.Module):
         if self.mlp is None:
             return x
         mlp = choose(self.mlp)
-        y = self.mlp_norm(mlp(x)) if self.norms_outputs else mlp(self.mlp_norm(x))
+        y: Tensor = self.mlp_norm(mlp(x)) if self.norms_outputs else mlp(self.mlp_norm(x))
         return x + y
 
     def mixer_input(self, x: Tensor) -> Tensor:

@@ -104,8 +104,8 @@ def rebuild(path: Path, stored: Stored, backbone: Any, like: Any) -> Any:
         return builder.build(stored.layout, like, backbone.device)
     except LookupError as error:
         raise UserError(
-            f"{path} contains a state, {error.args[0]!s:.80}, that this model's mixers do not have in "
-            "that form. Their code has changed since it was saved."
+            f"{path} contains a state, {error.args[0]!s:.80}, that this model's mixers do not "
+            "have in that form. Their code has changed since it was saved."
         ) from None
 
 

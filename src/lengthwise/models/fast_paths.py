@@ -5,6 +5,7 @@ replaced method gets the plain path. Decoding is fused in `nn.fused`, and traini
 `models.fused_blocks`.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,11 +15,33 @@ from torch import Tensor, nn
 
 from lengthwise.models import fused_blocks
 from lengthwise.models.blocks import Block, Choose, Parallel, plain
-from lengthwise.nn.basics import RMSNorm
+from lengthwise.nn.attention.layer import Attention
+from lengthwise.nn.attention.long_range import LongRange
+from lengthwise.nn.attention.rotary import Rotary
+from lengthwise.nn.attention.softmax import Softmax
+from lengthwise.nn.basics import RMSNorm, SwiGLU
+from lengthwise.nn.ccq import CCQ
+from lengthwise.nn.convolution import ShortConvolution
 from lengthwise.nn.fused import fused, is_unmodified
+from lengthwise.nn.linear_mixer import LinearMixer
+from lengthwise.nn.mixer import Mixer
+from lengthwise.nn.mixers.gated_deltanet import GatedDeltaNet
 from lengthwise.ops.backends.native.matmul_ops import is_decoding
 from lengthwise.tokens import IGNORE
 from lengthwise.torch_private import has_global_hooks, has_hooks, is_traced, is_transformed
+
+
+# The methods that a fused path stands in for, as they were written.
+_METHODS = [
+    (kind, name, method)
+    for kind in (
+        *(Block, Mixer, RMSNorm, SwiGLU),
+        *(Attention, LongRange, Rotary, Softmax),
+        *(GatedDeltaNet, LinearMixer, ShortConvolution, CCQ),
+    )
+    for name, method in vars(kind).items()
+    if inspect.isfunction(method) and name != "__init__"
+]
 
 
 class FastPaths:
@@ -44,7 +67,7 @@ class FastPaths:
         return paths
 
     def for_input(self, x: Tensor, keeps_state: bool = True) -> Choose:
-        if is_traced() or has_global_hooks():
+        if is_traced() or has_global_hooks() or _is_patched():
             return plain
         if is_decoding(x):
             return self._decoder
@@ -64,6 +87,11 @@ class FastPaths:
         if module not in self._steps:
             self._steps[module] = fused(module)
         return self._steps[module]
+
+
+def _is_patched() -> bool:
+    """Whether someone has replaced one of those methods on its class."""
+    return any(getattr(kind, name, None) is not method for kind, name, method in _METHODS)
 
 
 def _last_blocks(stack: Any) -> list[nn.Module]:

@@ -1,4 +1,7 @@
-"""The norm and the MLP."""
+"""The norm and the MLP.
+
+To try a change, subclass them. On a CPU, `models.fast_paths` runs these exact classes by kernels.
+"""
 
 import torch
 from torch import Tensor, nn

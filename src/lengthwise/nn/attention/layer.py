@@ -1,4 +1,7 @@
-"""Causal softmax attention. Shapes: B batch, T tokens, H heads, K head size."""
+"""Causal softmax attention. Shapes: B batch, T tokens, H heads, K head size.
+
+To try a change, subclass it. A CPU trains this exact class by kernels: see `models.fused_blocks`.
+"""
 
 from dataclasses import replace
 from typing import Any, Literal
