@@ -27,7 +27,11 @@ ROOT = Path(__file__).parents[1]
 ROUNDS, CONTEXT, DECODED = 3, 20_480, 50
 DECODING = f"attention at {CONTEXT:,} tokens"
 STEPS = {"lm-tiny": 4, "lm-far": 6, "dat-small": 30}  # The first half warms up.
-QUIET = {"train.log_every": 1, "train.validate_every": None, "eval": {"lengths": [16], "limit": 1, "tasks": []}}
+QUIET = {
+    "train.log_every": 1,
+    "train.validate_every": None,
+    "eval": {"lengths": [16], "limit": 1, "tasks": []},
+}
 FULL_LENGTH = {"train.curriculum": None, "train.min_length": None}
 WITH_COPY_HEAD = {"train.phases.0.copy_head": True}
 

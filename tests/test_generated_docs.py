@@ -32,7 +32,7 @@ def test_a_panel_has_a_line_for_each_seed_under_its_condition():
     figures.by_length(
         axes, title="", metric=metric, arms=arms, trained=96, condition={"ccq": False}
     )
-    *curves, _ = axes.lines
+    curves = list(axes.lines)
     assert [line.get_linestyle() for line in curves] == 3 * ["--"] + 3 * ["-"]
     at_1536 = metric.at("gla-steps", 1536, ccq=False)
     assert [line.get_ydata()[-1] for line in curves[3:]] == list(at_1536.values())

@@ -1,7 +1,7 @@
 """Writes the generated parts of the README and the manual: `python -m scripts.manual`."""
 
-from scripts.manual import conversions, reference, samples, scores, speeds
+from scripts.manual import conversions, delays, reference, samples, scores, speeds
 from scripts.manual.pages import filled
 
 # Importing a module registers its blocks.
-__all__ = ["conversions", "filled", "reference", "samples", "scores", "speeds"]
+__all__ = ["conversions", "delays", "filled", "reference", "samples", "scores", "speeds"]

@@ -1,8 +1,11 @@
-"""The figures in docs/figures. Each is a row of panels, and a panel draws on one pair of axes."""
+"""The figures in docs/figures. Each is a grid of panels, and a panel draws on one pair of axes."""
 
 import hashlib
+import json
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,11 +15,14 @@ from matplotlib.figure import Figure
 from lengthwise.report.maps import head_map
 from lengthwise.runs.heads import HeadMap
 from scripts.manual import mechanisms
+from scripts.manual.delays import HYBRIDS, JOINT
 from scripts.manual.pages import DOCS
 from scripts.manual.stored import RESULTS, Metric
 
 FOLDER = DOCS / "figures"
 BLUE = "#0072b2"
+TRAINING_RANGE = {"color": "0.92", "linewidth": 0, "zorder": 0}
+MOST_COLUMNS = 3
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "lengthwise",
@@ -46,39 +52,62 @@ def by_length(
     """One line for each seed of each arm. `arms` has their labels, with the control first."""
     lengths = set()
     for index, (arm, label) in enumerate(arms.items()):
-        color = matplotlib.colormaps["Blues"](0.25 + 0.7 * index / (len(arms) - 1))
-        look = {"color": color if len(arms) > 2 else BLUE, "marker": "o", "markersize": 3}
+        look = {"color": BLUE, "linewidth": 1, "marker": "o", "markersize": 3}
         if index == 0:
-            look = {"color": BLUE, "linestyle": "--", "marker": "o", "fillstyle": "none"}
+            look |= {"linestyle": "--", "fillstyle": "none"}
         for number, curve in enumerate(metric.curves(arm, **(condition or {})).values()):
             axes.plot(list(curve), list(curve.values()), label=None if number else label, **look)
             lengths |= set(curve)
-    axes.axvline(trained, color="0.75", linewidth=0.8, zorder=0)
-    axes.set(title=title, xscale="log", ylabel=ylabel, ylim=ylim)
+    left, right = min(lengths) / 1.25, max(lengths) * 1.08
+    axes.axvspan(left, trained, **TRAINING_RANGE)
+    axes.set(title=title, xscale="log", xlim=(left, right), ylabel=ylabel, ylim=ylim)
     axes.set_xlabel(f"Length in {unit} (trained up to {trained:,})")
     axes.set_xticks(sorted(lengths), [f"{length:,}" for length in sorted(lengths)])
     axes.minorticks_off()
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
 
 
-on_pairs = partial(by_length, trained=25, unit="pairs")
-DELAYS = {f"delay-{steps}": f"{steps:,} steps" for steps in (0, 1000, 2500, 4500)}
-DELAYS["delay-0"] = "No delay"
+def pair(arm: str, title: str) -> Panel:
+    """A hybrid of dat-small, with and without the delay."""
+    arms = {arm: "Ordinary", f"{arm}-delayed": "Delayed"}
+    return partial(by_length, title=title, metric=JOINT, arms=arms, trained=25, unit="pairs")
+
+
+def running_sums(arm: str) -> list[dict[str, Any]]:
+    """What scripts/running_sum.py stored of each seed."""
+    runs = json.loads((RESULTS / "dat-small" / "running_sum.json").read_text("utf-8"))
+    return [run for run in runs if run["arm"] == arm]
+
+
+def over_pairs(axes: Axes, title: str, ylabel: str) -> None:
+    axes.axvspan(0, 25, **TRAINING_RANGE)
+    axes.set(title=title, xlabel="Pairs read (trained up to 25)", ylabel=ylabel, xlim=(0, 101))
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+
+
+def decoded_sum(axes: Axes, *, arm: str, title: str) -> None:
+    """The first seed, on the first example."""
+    run = running_sums(arm)[0]
+    true, decoded = np.array(run["true"]), np.array(run["decoded"])
+    pairs = np.arange(1, len(true) + 1)
+    axes.plot(pairs, true, "o", color="0.6", fillstyle="none", markersize=5, label="True sum")
+    axes.plot(pairs, decoded, ".", color=BLUE, markersize=4, label="Decoded")
+    over_pairs(axes, f"{title}: {(true == decoded).sum()} of {len(true)} right", "Sum modulo 10")
+
+
+def decoding_accuracy(axes: Axes) -> None:
+    for arm, label, style in (("", "Ordinary", "--"), ("-delayed", "Delayed", "-")):
+        for number, run in enumerate(running_sums(f"hybrid-block{arm}")):
+            look = {"color": BLUE, "linestyle": style, "linewidth": 1}
+            pairs = np.arange(1, len(run["accuracy"]) + 1)
+            axes.plot(pairs, run["accuracy"], label=None if number else label, **look)
+    axes.set_ylim(0, 1.05)
+    over_pairs(axes, "Every seed", "Accuracy of the probe")
+
 
 FIGURES: dict[str, list[Panel]] = {
     "readme": [
-        partial(
-            on_pairs,
-            title="The DAT paper's hybrid",
-            metric=Metric("dat-delay", "joint", "joint_accuracy"),
-            arms={"delay-0": "Ordinary", "delay-2500": "Delayed"},
-        ),
-        partial(
-            on_pairs,
-            title="Our dat-far hybrid",
-            metric=Metric("dat-far-ablation", "joint", "joint_accuracy"),
-            arms={"no-delay": "Ordinary", "full": "Delayed"},
-        ),
+        *(pair(arm, HYBRIDS[arm].formula) for arm in ("hybrid-block", "sandwich")),
         partial(
             by_length,
             title="SmolLM2-135M's KV cache",
@@ -89,9 +118,11 @@ FIGURES: dict[str, list[Panel]] = {
             ylim=None,
         ),
     ],
-    "dat": [
-        partial(on_pairs, title=title, metric=Metric("dat-delay", "joint", name), arms=DELAYS)
-        for title, name in (("The sum", "modulo_accuracy"), ("Recall", "recall_accuracy"))
+    "dat": [pair(arm, hybrid.formula) for arm, hybrid in HYBRIDS.items()],
+    "running-sum": [
+        partial(decoded_sum, arm="hybrid-block", title="Ordinary"),
+        partial(decoded_sum, arm="hybrid-block-delayed", title="Delayed"),
+        decoding_accuracy,
     ],
     "ccq": [mechanisms.ccq_in_a_plane, mechanisms.ccq_by_direction],
     "suffix-match": [mechanisms.suffix_match],
@@ -101,11 +132,10 @@ FIGURES: dict[str, list[Panel]] = {
 def draw(name: str) -> Figure:
     panels = FIGURES[name]
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(max(7.5, 3.7 * len(panels)), 3.1), layout="constrained")
-        for panel, axes in zip(
-            panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True
-        ):
-            panel(axes)
+        columns, rows = min(len(panels), MOST_COLUMNS), math.ceil(len(panels) / MOST_COLUMNS)
+        figure = Figure(figsize=(max(7.5, 3.7 * columns), 3.1 * rows), layout="constrained")
+        for number, panel in enumerate(panels, 1):
+            panel(figure.add_subplot(rows, columns, number))
     return figure
 
 

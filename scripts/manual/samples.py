@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 
 from lengthwise.cli.tables import print_scores
+from lengthwise.report.sentences import sentences
 from scripts.manual.pages import block
-from scripts.manual.stored import scores
+from scripts.manual.stored import RESULTS, scores
 
 
 def printed(command: Callable[[], None]) -> Iterator[str]:
@@ -15,6 +16,11 @@ def printed(command: Callable[[], None]) -> Iterator[str]:
     yield "```text"
     yield from (line.rstrip() for line in output.getvalue().splitlines() if line.strip())
     yield "```"
+
+
+@block
+def demo_output() -> Iterator[str]:
+    return printed(lambda: print(sentences([RESULTS / "demo"])[0].replace(". ", ".\n")))
 
 
 @block

@@ -128,10 +128,11 @@ def test_a_study_whose_setting_would_be_lost_is_refused(study, changes, message,
         runs(study, changes)
 
 
-def test_a_later_layer_overrides_what_a_file_set_for_another_choice():
-    optimizer = load(
-        "dat-small", Overrides(changes={"train.optimizer.name": "adamw"})
-    ).train.optimizer
+def test_a_later_layer_overrides_what_a_file_set_for_another_choice(tmp_path):
+    on_muon = {"extends": "dat-small", "train": {"optimizer": {"muon_also": ["lstm"]}}}
+    path = small.write_recipe(tmp_path / "a.yaml", on_muon)
+    assert load(path).train.optimizer.muon_also == ["lstm"]
+    optimizer = load(path, Overrides(changes={"train.optimizer.name": "adamw"})).train.optimizer
     assert (optimizer.name, optimizer.muon_also) == ("adamw", [])
     tuned = load("lm-tiny", Overrides(changes={"model.init_from": "some/model"}))
     assert tuned.resolved()["model"] == {

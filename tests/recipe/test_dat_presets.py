@@ -37,44 +37,50 @@ def test_an_arm_computes_its_formula(preset, arm):
     zoo.close(model.model(tokens).last_hidden_state, model.model.norm(wanted))
 
 
-SANDWICH_SETTINGS = [
-    "train.curriculum.at_least",
-    "train.optimizer.weight_decay",
-    "train.phases.0.freeze",
+DELAYED = [
+    (preset, arm) for preset in ("dat-small", "demo") for arm in arms(preset) if "delayed" in arm
 ]
 
 
-@pytest.mark.parametrize("arm", [arm for arm in arms("dat-small") if arm.endswith("-delayed")])
-def test_a_control_differs_only_in_the_delay(arm):
-    delayed, control = (load(f"dat-small:{name}") for name in (arm, arm.removesuffix("-delayed")))
+@pytest.mark.parametrize(("preset", "arm"), DELAYED)
+def test_a_control_differs_only_in_the_delay(preset, arm):
+    delayed, control = (load(f"{preset}:{name}") for name in (arm, arm.removesuffix("-delayed")))
     keys = differences(control.resolved(), delayed.resolved())
-    delay = ["train.phases.0.until", "train.phases.0.attention", "train.phases.1.steps"]
-    tuned_apart = SANDWICH_SETTINGS if arm == "sandwich-delayed" else []
-    assert sorted(keys) == sorted(["arm", *delay, *tuned_apart])
-    assert sum(phase.steps for phase in delayed.train.phases) == control.train.steps
+    assert sorted(keys) == ["arm", "train.phases.0.attention"]
     assert delayed.study.baseline == control.label
+    assert delayed.study.seeds == control.study.seeds
+    assert len(control.study.seeds) >= 3
+    train = control.train
+    assert all("attention" not in part.lr_scale for part in (train.optimizer, *train.phases))
+
+
+def test_each_of_the_papers_hybrids_has_a_pair():
+    paired = {arm.removesuffix("-delayed") for preset, arm in DELAYED if preset == "dat-small"}
+    assert paired >= FORMULAS.keys() - {"lstm", "transformer"}
+
+
+def test_slowed_attention_differs_only_in_its_learning_rate():
+    slowed, control = load("dat-small:hybrid-block-slowed"), load("dat-small:hybrid-block")
+    keys = differences(control.fixed(), slowed.fixed())
+    assert sorted(keys) == ["arm", "train.optimizer.lr_scale.attention"]
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"data.task": "modulo_only", "train.task_curriculum": None},
+        {"data": {"_replace_": True, "task": "modulo_only"}},
         {"train.optimizer.name": "adamw"},
-        {"model.layers.0": {"mixer": "gla", "num_heads": 2}, "train.optimizer.muon_also": []},
+        {
+            "model.layers.0": {"mixer": "gla", "num_heads": 2},
+            "train.optimizer.lr_scale": {"_replace_": True},
+        },
     ],
 )
 def test_dat_small_trains_with_another_task_optimiser_or_model(changes, tmp_path):
-    small = {"eval.lengths": [2], "eval.limit": 2, "eval.probes": False}
+    small = {"eval.lengths": [2], "eval.limit": 2}
     run = jobs.train("dat-small", steps=2, out=tmp_path, changes={**small, **changes})
     assert load(run).train.steps == 2
     assert (run / "results.jsonl").exists()
-
-
-def test_the_curriculum_over_keys_is_only_for_tasks_that_ask_for_one():
-    keys = load("dat-small").train.task_curriculum
-    assert keys.setting == "keys_in_use"
-    assert load("dat-small:recall-lstm").train.task_curriculum == keys
-    assert load("dat-small:modulo-lstm").train.task_curriculum is None
 
 
 def test_the_papers_schedule():

@@ -59,7 +59,9 @@ def _top(
 def demo(out: Out = None, steps: Steps = None) -> None:
     """Show DAT, CCQ and needle retrieval far past the training length. Downloads nothing."""
     note("Starting the demo.")
-    _show(jobs.demo(out=out, steps=steps))
+    from lengthwise.cli.tables import print_in_words
+
+    print_in_words(jobs.demo(out=out, steps=steps))
 
 
 @app.command(context_settings=AFTER_A_GLOB, epilog=keys.RECIPE_HELP)

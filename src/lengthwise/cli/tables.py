@@ -74,6 +74,16 @@ def print_folder(path: Path) -> None:
     print(f"Report: {folder.report}")
 
 
+def print_in_words(path: Path) -> None:
+    """The tables of a study's main metrics, and then what they say."""
+    from lengthwise.report.sentences import sentences
+
+    print_findings([path])
+    for paragraph in sentences([path]):
+        print(textwrap.fill(paragraph, TEXT_WIDTH, break_on_hyphens=False), end="\n\n")
+    print(f"Report: {RunFolder(path).report}")
+
+
 def print_findings(paths: list[Path], baseline: str | None = None) -> None:
     """The tables that a report opens with. One arm alone has nothing to be compared with."""
     from lengthwise.report.page import summaries

@@ -116,7 +116,9 @@ def check_origin(folder: RunFolder, wanted: Origin) -> None:
         return
     known = folder.read_info().origin or checkpoints.origin(folder.checkpoints)
     if not known and folder.model.exists():
-        raise refused(f"{folder.path} contains a finished run, and no record of what it trained on.")
+        raise refused(
+            f"{folder.path} contains a finished run, and no record of what it trained on."
+        )
     if not has_begun(folder):
         return  # It has nothing to lose.
     began = f"The run in {folder.path} began"

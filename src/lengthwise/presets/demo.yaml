@@ -2,32 +2,21 @@
 version: 3
 extends: dat-small
 train:
-  steps: 3200
+  steps: 5000
   length: 12
-  curriculum: {at_least: 0.4}
-  optimizer: {weight_decay: 0.1, lr_scale: {attention: 0.25}}
-  validate_every: 200
   phases:
-    - {name: first, steps: 2200, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
-    - name: second
-      lr: 0.002
-      muon_lr: 0.008
-      freeze: [embeddings]
-      curriculum: false
-      task_curriculum: false
-      schedule: {warmup: 0.03, decay: 0.7}
+    - {name: first, steps: 3000, freeze: [embeddings], schedule: {warmup: 0.02, decay: 0}}
+    - {name: second, lr: 0.002, curriculum: false, schedule: {warmup: 0.03, decay: 0.8}}
+  validate_every: 250
 eval:
   lengths: [8, 12, 18, 24, 36, 48]
   limit: 500
 study:
-  seeds: [0]
-  only: [needle, hybrid-block-delayed, hybrid-block, ccq-gated-deltanet, gated-deltanet]
+  seeds: [0, 1, 2]
+  only: [hybrid-block, hybrid-block-delayed, needle, gated-deltanet, ccq-gated-deltanet]
   arms:
-    hybrid-block-delayed:
-      study.seeds: [0]
-      train.phases.0.until: {at_least: 0.9}
-      train.phases.1.steps: 1000
     needle:  # lm-far in small, on the reference manual that comes with Python
+      study.seeds: [0]
       model:
         _replace_: true
         hidden_size: 96
@@ -57,7 +46,7 @@ study:
       model:
         _replace_: true
         hidden_size: 64
-        layers: [{mixer: gated_deltanet, num_heads: 2, expand_v: 1, mlp: false}]
+        layers: [{mixer: gated_deltanet, num_heads: 2, expand_v: 1, induction_start: true, mlp: false}]
       data: {task: recall, pairs: 8, keys: 64, values: 32, fillers: 64}
       train:
         _replace_: true
@@ -67,4 +56,4 @@ study:
         optimizer: {name: muon, muon_lr: 0.02, lr: 0.02}
         validate_every: 50
       eval: {_replace_: true, lengths: [32, 128, 512, 1280, 4096], limit: 200}
-    ccq-gated-deltanet: {<<: *recall, model.layers.0.ccq: true}
+    ccq-gated-deltanet: {<<: *recall, model.layers.0.ccq: true, study.baseline: gated-deltanet}

@@ -102,7 +102,7 @@ def score(
 def decoded_sums(
     model: LengthwiseForCausalLM, task: PairsTask, length: int, training_length: int, layer: int
 ) -> tuple[Tensor, Tensor]:
-    """The true running sums of some examples, and a layer's read-out of them: [examples, length]."""
+    """The true running sums, and a layer's read-out of them. Each is [examples, length]."""
     fitting = _for_fitting(model, task, training_length)
     read = _fit(fitting.features[layer], fitting.sums, task.values)
     seen = _observe(model, task, length, EXAMPLES, True)
