@@ -65,6 +65,13 @@ def dat_headline() -> Iterator[str]:
 
 
 @block
+def dat_slowed() -> Iterator[str]:
+    slowed = "hybrid-block-slowed"
+    yield from header("Arm", "25 pairs", "75", "Generalize", "Gain at 75")
+    yield row(f"`{slowed}`", *result(slowed), gain(slowed, "hybrid-block"))
+
+
+@block
 def dat_delay() -> Iterator[str]:
     joint = Metric("dat-delay", "joint", "joint_accuracy")
     running_sum = Metric("dat-delay", "probes", "running_sum_accuracy")

@@ -4,6 +4,7 @@ import pytest
 
 from lengthwise import jobs
 from lengthwise.config.overrides import differences
+from lengthwise.experiments import preflight
 from lengthwise.recipe.loading import load
 from lengthwise.recipe.lookup import arms
 from tests import zoo
@@ -52,6 +53,11 @@ def test_a_control_differs_only_in_the_delay(preset, arm):
     assert len(control.study.seeds) >= 3
     train = control.train
     assert all("attention" not in part.lr_scale for part in (train.optimizer, *train.phases))
+
+
+@pytest.mark.parametrize("arm", arms("dat-small"))
+def test_every_arm_can_start(arm):
+    assert preflight.check_parts(load(f"dat-small:{arm}"), None) is None
 
 
 def test_each_of_the_papers_hybrids_has_a_pair():

@@ -30,7 +30,6 @@ from lengthwise.ops.backends.native.matmul_ops import is_decoding
 from lengthwise.tokens import IGNORE
 from lengthwise.torch_private import has_global_hooks, has_hooks, is_traced, is_transformed
 
-
 # The methods that a fused path stands in for, as they were written.
 _METHODS = [
     (kind, name, method)

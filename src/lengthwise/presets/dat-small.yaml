@@ -91,7 +91,7 @@ study:
       <<: [*no-key-shift, *delayed]
       study.baseline: hybrid-block-no-key-shift
 
-    lstm: &lstm {model.layers: [*plain-lstm], study.seeds: [50]}
+    lstm: &lstm {model.layers: [*plain-lstm], train.optimizer.name: adamw, study.seeds: [50]}
     transformer: &transformer
       model.layers: [*attention]
       train.optimizer.lr_scale: {_replace_: true, embeddings: 10}
