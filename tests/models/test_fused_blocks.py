@@ -153,6 +153,11 @@ def test_under_autocast_it_is_as_near_to_fp64_as_the_modules(native, fused_queri
     assert 0.3 * error() < fused < 1.5 * error()
 
 
+def test_targets_that_are_longer_than_the_input_are_refused():
+    with pytest.raises(ValueError, match="must have the input's shape"):
+        zoo.model([PLAIN])(**{**batch(2), "input_ids": zoo.tokens(3, 9)})
+
+
 def test_a_second_derivative_is_refused(native):
     model = zoo.model([PLAIN])
     weight = model.blocks()[0].attn.q_proj.weight

@@ -36,7 +36,7 @@ def run(
     """`Block.forward` without a state. With `scored`, only so many last outputs are right."""
     if block.absent:
         return x, None
-    skipped = 0 if scored is None else x.shape[1] - scored
+    skipped = 0 if scored is None else max(0, x.shape[1] - scored)
     y = _attention(block, x, x.shape[1] - skipped) if mask is None and cu_seqlens is None else None
     if y is None:
         y = block.mix(x, state, mask, cu_seqlens)[0]
