@@ -22,7 +22,7 @@ BLOCK = 2**18  # characters or bytes
 _COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _OTHER_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
-# Undecodable bytes become NUL, which no text holds. That lets the error name their line.
+# Undecodable bytes become NUL, which no text contains. That lets the error name their line.
 _AS_NUL = "lengthwise.nul"
 codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 

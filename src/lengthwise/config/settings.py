@@ -50,7 +50,7 @@ class Idle(NamedTuple):
     key: str  # dotted, from the top of the recipe
     reason: str  # completes "KEY has no effect, because …"
     causes: tuple[str, ...] = ()  # the keys whose values make it so
-    dormant: bool = False  # whether a file may hold it, for a caller who changes those keys
+    dormant: bool = False  # whether a file may contain it, for a caller who changes those keys
 
 
 def _refuse_booleans(key: str, given: object, taken: object) -> None:
@@ -85,7 +85,7 @@ def validate(kind: type[S], values: object, where: str = "") -> S:
 
 
 def validate_stored(kind: type[S], values: object, complaint: str) -> S:
-    """`validate` for what a file holds. The complaint names the file, and opens the message."""
+    """`validate` for what a file contains. The complaint names the file, and opens the message."""
     try:
         return validate(kind, values)
     except UserError as error:

@@ -12,7 +12,7 @@ KIND = "number"
 
 class Question(NamedTuple):
     tokens: list[int]
-    answers: list[str]  # Each that the reply holds earns its share of the point.
+    answers: list[str]  # Each that the reply contains earns its share of the point.
 
 
 def several_keys(haystack: Haystack, length: int, depth: float, draw: random.Random) -> Question:

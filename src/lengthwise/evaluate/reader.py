@@ -117,7 +117,7 @@ class TextReader(TextGenerator, Reader):
     ) -> str:
         """The greedy continuation, through the token that completes one of `stops`.
 
-        Newlines at its start do not stop it. `cache` holds the start of the prompt, and is kept.
+        Newlines at its start do not stop it. `cache` contains the start of the prompt, and is kept.
         """
 
         def finished(tokens: list[int]) -> bool:

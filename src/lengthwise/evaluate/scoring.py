@@ -50,7 +50,7 @@ class Labels:
     learnt: bool | None = None
 
     def among(self, folder: RunFolder, source: str) -> Self:
-        """A second model called `final` is called `B/final`, after the folder that holds it."""
+        """A second model called `final` is called `B/final`, after the folder that contains it."""
         held = {
             (s.arm, s.of.get("weights"))
             for s in results.read(folder.results)

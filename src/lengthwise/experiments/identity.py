@@ -23,7 +23,7 @@ from lengthwise.train.checkpoint import checkpoints
 
 
 def check_recipe(folder: RunFolder, recipe: Recipe, any_seed: bool = False) -> Recipe:
-    """Refuse a folder unless it is free or holds this run. Returns the recipe to go on with."""
+    """Refuse a folder unless it is free or contains this run. Returns the recipe to go on with."""
     if not folder.recipe.is_file():
         models = folder.model, folder.checkpoints, folder.kept
         for path in (*models, folder.metrics, folder.results, folder.report):

@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 
 
 def check(recipes: list[Recipe], top: RunFolder) -> Checked:
-    """A run must also be like the other seeds of its arm that the study already holds."""
+    """A run must also be like the other seeds of its arm that the study already contains."""
     existing = defaultdict(list)  # runs, by the folder of their arm and point
     for folder in top.members():
         existing[folder.path.parent].append(folder)

@@ -97,7 +97,7 @@ class ChatFormat:
         ]
         self._backend.add_tokens([*renamed, AddedToken(self._name("join"), normalized=False)])
         self._added = {self._backend.token_to_id(name): number for number, name in names.items()}
-        # A Unigram or word-level vocabulary may also hold a marker as an ordinary piece.
+        # A Unigram or word-level vocabulary may also contain a marker as an ordinary piece.
         self._spellings = {
             number: [token for letter in marker for token in self._ids(letter, begins=False)]
             for marker, number in self._markers.items()

@@ -93,7 +93,7 @@ class Generator:
     ) -> list[int]:
         """Up to `most` new tokens, until the model ends or `finished` accepts those so far.
 
-        `start` holds the first tokens of the prompt. It is copied, and not advanced.
+        `start` contains the first tokens of the prompt. It is copied, and not advanced.
         """
         tokens = torch.tensor([prompt], device=self.model.device)
         options = {}
@@ -150,7 +150,7 @@ class TextGenerator(Generator):
         return self.encoder.encode([text])[0]
 
     def encode_long(self, text: str) -> list[int]:
-        """A piece at a time: a tokenizer holds hundreds of bytes for each token of one text."""
+        """A piece at a time: a tokenizer needs hundreds of bytes for each token of one text."""
         return [token for piece in cut([text], LONGEST_PIECE) for token in self.encode(piece.text)]
 
     def encode_prompt(self, document: str, prompt: str) -> list[int]:

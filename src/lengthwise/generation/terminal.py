@@ -38,7 +38,7 @@ def _next_line() -> str:
         return input()
     if sys.stdout.isatty():
         return input(PROMPT)
-    print(PROMPT, end="", file=sys.stderr, flush=True)  # The output holds the replies alone.
+    print(PROMPT, end="", file=sys.stderr, flush=True)  # The output contains the replies alone.
     return input()
 
 

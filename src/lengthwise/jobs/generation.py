@@ -78,7 +78,7 @@ def chat(
     stream: Callable[[str], object] | None = None,
     imports: PathLike | Iterable[PathLike] = (),
 ) -> list[str]:
-    """Hold a conversation through the model's chat template, and return the replies.
+    """Chat through the model's chat template, and return the replies.
 
     The keywords that are not listed here are those of `generate`.
 

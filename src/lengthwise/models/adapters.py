@@ -21,7 +21,7 @@ FLA_MAMBA2 = {r"^backbone\.layers\.(\d+)\.mixer\.": r"model.layers.\1.attn.", "^
 
 
 def read_config(source: str) -> dict[str, Any] | None:
-    """None if the folder holds no adapter."""
+    """None if the folder contains no adapter."""
     if not (file := Path(source, CONFIG)).is_file():
         return None
     config = read_json(file)
@@ -108,7 +108,7 @@ def _name_of(part: nn.Module, base: nn.Module) -> str:
 
 
 def _resize_as(tensors: dict[str, Tensor], table: str, base: Any) -> None:
-    """An adapter that was trained with added tokens holds the whole table of embeddings."""
+    """An adapter that was trained with added tokens contains the whole table of embeddings."""
     for name in ("weight", "base_layer.weight", "token_adapter.base_layer.weight"):
         saved = tensors.get(table + name)
         if saved is not None and len(saved) != len(base.get_input_embeddings().weight):

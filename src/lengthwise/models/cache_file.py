@@ -1,6 +1,6 @@
 """A cache as one safetensors file.
 
-Its tensors are numbered. Its metadata holds `format`, `version`, `content` and `crc32`. The content
+Its tensors are numbered. Its metadata has `format`, `version`, `content` and `crc32`. The content
 is JSON: the model that filled the cache, its length, its layout and the caller's own metadata.
 """
 

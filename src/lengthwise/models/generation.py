@@ -25,7 +25,7 @@ class RecurrentGenerationMixin(GenerationMixin):
 
     @torch.no_grad()
     def generate(self, inputs: Tensor | None = None, *args: Any, **named: Any) -> Any:
-        """As in transformers. A `cache` must be this model's, and hold the start of the prompt."""
+        """As in transformers. A `cache` must be this model's, and cover the start of the prompt."""
         cache = given_cache(named.get("cache"), named.get("past_key_values"))
         if cache is not None and cache.length:
             self.base_model.claim(cache)

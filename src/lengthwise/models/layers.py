@@ -146,7 +146,7 @@ def _check_entry(entry: object, hidden_size: int, where: str) -> Entry:
     except (RuntimeError, TypeError, OverflowError):
         if not is_ours(block):
             raise
-        raise UserError(f"{where} is too large for any tensor to hold.") from None
+        raise UserError(f"{where} is too large for any tensor.") from None
     if block.get("zero_init") and not (block.get("residual", True) and mixer.output_parameters()):
         raise UserError(
             f"{where}.zero_init needs a residual path and an output projection. A mixer names "

@@ -70,7 +70,7 @@ def load_causal_lm(
             f"models, these can be imported: {', '.join(FAMILIES)}."
         )
     model, unused = foreign.open_model(source, stored, dtype if ours else foreign_dtype or dtype)
-    if ours and unused:  # Published checkpoints often hold parts that the model does not use.
+    if ours and unused:  # Published checkpoints often contain parts that the model does not use.
         raise UserError(f"The weights in {source} do not fit its config, for example {unused[0]}.")
     return model
 
@@ -83,7 +83,7 @@ def as_ours(model: Any) -> LengthwiseForCausalLM:
 
 
 def base_of(source: str) -> str | None:
-    """The model that this folder's adapter was trained on, or None if it holds no adapter."""
+    """The model that this folder's adapter was trained on, or None if it contains no adapter."""
     if (config := adapters.read_config(source)) is None:
         return None
     base = locate(config["base_model_name_or_path"])

@@ -36,7 +36,7 @@ def write_stub(folder: Path) -> None:
 
 
 def identity(folder: Path) -> dict[str, Any] | None:
-    """What tells one saved model from another. Its config holds the digest of its weights."""
+    """What tells one saved model from another. Its config contains the digest of its weights."""
     try:
         config = read_json(folder / "config.json")
     except (OSError, UserError):
@@ -57,7 +57,7 @@ def upload(
     commit_message: str | None = None,
     commit_description: str | None = None,
 ) -> str:
-    """Commit a saved model's own files, and no others that its folder holds."""
+    """Commit a saved model's own files, and no others that its folder contains."""
     api = HfApi(token=token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if revision is not None and not (create_pr or revision.startswith("refs/pr")):

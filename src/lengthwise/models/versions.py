@@ -1,6 +1,6 @@
 """Tells the weights that an adapter was trained on from later ones in the same folder.
 
-A saved model's config holds a digest of its weight files. The loaded model carries that as a model
+A saved model's config has a digest of its weight files. The loaded model carries that as a model
 tag, and peft writes its base model's tags into the adapter's model card.
 """
 

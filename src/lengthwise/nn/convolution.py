@@ -42,7 +42,7 @@ class ShortConvolution(nn.Module, HasBackend):
             self.weight[turn::stagger, :, -1 - tokens - turn] = 1
 
     def forward(self, x: Tensor, history: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
-        """x is [B, T, C]. A history, [N, width − 1, C], holds the latest inputs, oldest first."""
+        """x is [B, T, C]. A history, [N, width − 1, C], has the latest inputs, oldest first."""
         if history is not None:
             check_rows(history, call)
         return short_convolution(x, history, self.weight, self.bias, call.layout, self.backend)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The metadata of a field that holds only spare memory. A mapped state has None there.
+# The metadata of a field that contains only spare memory. A mapped state has None there.
 SCRATCH = "scratch"
 
 

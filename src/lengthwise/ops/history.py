@@ -15,7 +15,7 @@ def over_history(
     """Run `slide` over x, [B, T, C], and return its output with each sequence's new history.
 
     `slide` maps sequences of `past` + T tokens to an output for each of the last T. A history,
-    [N, past, C], holds the latest real tokens, oldest first. None is zeros.
+    [N, past, C], contains the latest real tokens, oldest first. None is zeros.
     """
     if history is None:
         history = x.new_zeros(count_sequences(x, layout.cu_seqlens), past, x.shape[2])

@@ -1,4 +1,4 @@
-"""The recurrences, each as one typed value that holds its inputs. Every backend takes these.
+"""The recurrences, each as one typed value that contains its inputs. Every backend takes these.
 
 A rule says what a token writes, which is all that the reference backend needs. A faster backend
 lists the rules that it has, and declines the others.

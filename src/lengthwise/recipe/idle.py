@@ -36,7 +36,7 @@ def idle_settings(recipe: Recipe) -> Iterator[Idle]:
 def check_overridden(idle: Idle, layers: list[Layer], files: int) -> None:
     """Refuse an idle setting, unless it is a file's and a later layer has overridden it.
 
-    The caller's text overrides an arm's too. Files of earlier versions could hold idle settings.
+    The caller's text overrides an arm's too. Files of earlier versions could contain idle settings.
     """
     position = last_to_set(idle.key, layers)
     overridden = any(last_to_set(cause, layers) > position for cause in idle.causes)

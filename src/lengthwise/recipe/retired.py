@@ -1,4 +1,4 @@
-"""Takes out of a run's settings what only files of earlier format versions may hold."""
+"""Takes out of a run's settings what only files of earlier format versions may contain."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from lengthwise.nn.states import map_tensors, tensors_of
 
 
 class Carry:
-    """It holds this rank's rows, as the flat list of their states' tensors."""
+    """It stores this rank's rows, as the flat list of their states' tensors."""
 
     def __init__(
         self, model: LengthwiseForCausalLM, share: float, rows: Tensor, batch_size: int

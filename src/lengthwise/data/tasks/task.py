@@ -61,7 +61,7 @@ class Task(DataSettings):
 
     @property
     def fingerprint(self) -> str:
-        return self.task  # The recipe holds all the rest.
+        return self.task  # The recipe contains all the rest.
 
     def prepare(self, start: str | None = None) -> Self:
         return self

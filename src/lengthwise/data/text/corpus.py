@@ -19,7 +19,7 @@ from lengthwise.data.text.windows import Windows
 from lengthwise.progress import note
 
 TOKENIZER_SAMPLE = 200_000_000  # characters
-TRAINER_PIECE = 2**14  # The trainer holds 256 texts at a time, however long they are.
+TRAINER_PIECE = 2**14  # The trainer buffers 256 texts at a time, however long they are.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def tokenised(splitter: Splitter, encoder: Encoder) -> Path:
 
 
 def prepare_scored(text: TextFiles | Texts, encoder: Encoder) -> Shards:
-    """Shards that also hold each token's bytes."""
+    """Shards that also contain each token's bytes."""
 
     def build(draft: Path) -> None:
         writer = ShardWriter(draft, encoder, scored=True)

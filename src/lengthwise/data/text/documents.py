@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     first: bool  # whether it begins a document
 
     def encode(self) -> bytes:
-        """What a fingerprint is made of. No text holds the byte that marks a document."""
+        """What a fingerprint is made of. No text contains the byte that marks a document."""
         return b"\xff" * self.first + self.text.encode()
 
 

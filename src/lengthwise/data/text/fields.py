@@ -1,4 +1,4 @@
-"""Which field of a file's rows holds the text, and how a conversation becomes text."""
+"""Which field of a file's rows contains the text, and how a conversation becomes text."""
 
 import json
 from collections.abc import Iterator, Sequence

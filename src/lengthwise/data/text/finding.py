@@ -30,7 +30,7 @@ def expand(path: Path) -> list[Path]:
     """What a pattern matches. A path that exists, or is no pattern, stands for itself."""
     if path.exists() or not glob.has_magic(str(path)):
         return [path]
-    # The part that exists is no pattern, whatever brackets its name holds.
+    # The part that exists is no pattern, whatever brackets its name contains.
     root = next(parent for parent in path.parents if parent.exists())
     # Within a name, ** means *.
     parts = [p if p == "**" else re.sub(r"\*+", "*", p) for p in path.relative_to(root).parts]

@@ -36,7 +36,7 @@ class _Task(ConfigurableTask):  # type: ignore[misc]
 
 
 def load(name: str, folder: Path | None) -> Any:
-    """`folder` holds ``<task>/<split>.jsonl``."""
+    """`folder` contains ``<task>/<split>.jsonl``."""
     index = _manager(FOLDERS.get(name.partition("_")[0], name)).task_index
     with quiet():
         config: dict[str, Any] = {**load_yaml(index[name].yaml_path), "tag": None}

@@ -143,7 +143,7 @@ def score_recall(reader: Reader, task: RecallTask, lengths: list[int], count: in
                     text, needle = range(1, length + 1), range(at - 1, at + 1)
                     yield Prompt(prompt, str(value), text, needle, needle[1:])
 
-    # A prompt also holds two markers and the query.
+    # A prompt also contains two markers and the query.
     scores = _score(reader, drawn(), count * (sum(lengths) + 3 * len(lengths)), RECALL_RANK)
     return [s.model_copy(update={"length": (s.length or 0) - 3}) for s in scores]
 

@@ -340,7 +340,7 @@ class Attention(Mixer[AttentionState], HasBackend):
         return Softmax(float(scale), self.window, self.reach, fp32, self.backend)
 
     def _key_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """With `recency` a key holds its position, which bf16 rounds from 257 on."""
+        """With `recency` a key contains its position, which bf16 rounds from 257 on."""
         return dtype if self.slope_proj is None else state_dtype(dtype)
 
 

@@ -26,7 +26,7 @@ class Memory(nn.Module):
     The first H · K channels of the mixer's output stand for the mean value of all that has left.
     Each head moves towards that by the share sigmoid(W q + b + c · the window's log-sum-exp).
 
-    `options` holds `mixer`, which is a name or a class, and that mixer's keywords.
+    `options` contains `mixer`, which is a name or a class, and that mixer's keywords.
     """
 
     def __init__(

@@ -50,7 +50,7 @@ class LSTM(Mixer[LSTMState], HasBackend):
             nn.init.uniform_(parameter, -bound, bound)
 
     def projections(self) -> list[Tensor]:
-        stacked = {self.weight_ih_l0, self.weight_hh_l0}  # Each holds four gates.
+        stacked = {self.weight_ih_l0, self.weight_hh_l0}  # Each contains four gates.
         return [matrix for matrix in super().projections() if matrix not in stacked]
 
     def mix(self, x: Tensor, state: LSTMState | None, call: Call) -> tuple[Tensor, LSTMState]:
