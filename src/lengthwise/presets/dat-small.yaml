@@ -16,6 +16,7 @@ train:
   batch_size: 32
   length: 25
   min_length: 1
+  precision: fp32  # At this width, bf16 is no faster.
   curriculum: {start: 2, metric: modulo_accuracy, at_least: 0.5, every: 25}
   optimizer:
     name: muon
@@ -41,24 +42,28 @@ study:
       study.baseline: hybrid-block
 
     attention-after-lstm: &attention-after-lstm
-      model.layers: [&plain-lstm {mixer: lstm, mlp: false, residual: false}, *attention]
+      model.layers:
+        - &plain-lstm {mixer: lstm, mlp: false, residual: false}
+        - &four-heads {<<: *attention, num_heads: 4}
+      model.intermediate_size: 192  # With fewer heads or a narrower MLP, ordinary runs do not fit.
       # An LSTM that learns only the sum shuts out the keys, which attention then never sees.
       # Frozen embeddings and a curriculum over the keys prevent that. Attention needs all keys.
       train.task_curriculum: &keys
         {setting: keys_in_use, start: 2, end: 128, metric: recall_accuracy, at_least: 0.7, every: 25}
       train.phases.1.task_curriculum: false
-      train.steps: 8500
-      train.phases.0.steps: 4000
+      train.steps: 11000
+      train.phases.0.steps: 4500
+      train.phases.1.muon_lr: 0.006
+      train.optimizer.weight_decay: 0.05
+      study.seeds: [60, 61, 62, 63, 64]
     attention-after-lstm-delayed:
       <<: [*attention-after-lstm, *delayed]
       study.baseline: attention-after-lstm
 
     sandwich: &sandwich
-      model.layers: [*plain-lstm, *attention, *plain-lstm]
-      train.task_curriculum: *keys
-      train.phases.1.task_curriculum: false
-      train.steps: 8500
-      train.phases.0.steps: 4500
+      <<: *attention-after-lstm
+      model.layers: [*plain-lstm, *four-heads, *plain-lstm]
+      train.steps: 12000
       # Two LSTMs that train together learn the sum far later than one.
       train.phases.0.freeze: [embeddings, layers.3]
     sandwich-delayed:
@@ -105,8 +110,10 @@ study:
     modulo-lstm: {<<: [*modulo, *lstm]}
     modulo-transformer:
       <<: [*modulo, *transformer]
-      model.intermediate_size: 128  # Without an LSTM, the sum takes a wider MLP and more steps.
-      train.steps: 14000
+      model.layers: [*four-heads]
+      model.intermediate_size: 192
+      train.steps: 20000  # Without an LSTM, the sum takes far longer.
+      train.phases.1.muon_lr: 0.006
       train.phases.0.freeze: []
     modulo-attention-after-lstm: {<<: *modulo, model.layers: [*plain-lstm, *attention]}
     modulo-lstm-after-attention: {<<: [*modulo, *lstm-after-attention]}
