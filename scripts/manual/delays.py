@@ -65,10 +65,12 @@ def dat_headline() -> Iterator[str]:
 
 
 @block
-def dat_slowed() -> Iterator[str]:
-    slowed = "hybrid-block-slowed"
+def dat_conditions() -> Iterator[str]:
+    slowed, plain = "hybrid-block-slowed", "hybrid-block-no-key-shift"
     yield from header("Arm", "25 pairs", "75", "Generalize", "Gain at 75")
     yield row(f"`{slowed}`", *result(slowed), gain(slowed, "hybrid-block"))
+    yield row(f"`{plain}`", *result(plain), "")
+    yield row("… delayed", *result(f"{plain}-delayed"), gain(f"{plain}-delayed", plain))
 
 
 @block

@@ -118,7 +118,10 @@ FIGURES: dict[str, list[Panel]] = {
             ylim=None,
         ),
     ],
-    "dat": [pair(arm, hybrid.formula) for arm, hybrid in HYBRIDS.items()],
+    "dat": [
+        *(pair(arm, hybrid.formula) for arm, hybrid in HYBRIDS.items()),
+        pair("hybrid-block-no-key-shift", "Attn(x + LSTM(x)) without key_shift"),
+    ],
     "running-sum": [
         partial(decoded_sum, arm="hybrid-block", title="Ordinary"),
         partial(decoded_sum, arm="hybrid-block-delayed", title="Delayed"),

@@ -129,6 +129,22 @@ def lm_far_ablation() -> Iterator[str]:
 
 
 @block
+def lm_far_options() -> Iterator[str]:
+    study = "lm-far-options"
+    bits = Metric(study, "perplexity", "bits_per_byte")
+    tasks = [Metric(study, task, "accuracy") for task in ("niah_single_3", "niah_multikey_1")]
+    babi = Metric(study, "babilong_qa1", "accuracy")
+    titles = "UUID at 512, 32,768", "One of four keys at 512, 32,768", "bAbI's qa1 at 512, 16,384"
+    yield from header("Arm", "Bits per byte at 512", *titles)
+    for arm in ("full", "no-suffix-match", "no-log-scale", "no-recency"):
+        found = [", ".join(seeds(task.at(arm, n)) for n in (512, 32_768)) for task in tasks]
+        answered = []
+        if arm in ("full", "no-recency"):
+            answered = [babi.at(f"{arm}-babi", n, trained_on_babi=True) for n in (512, 16_384)]
+        yield row(f"`{arm}`", seeds(bits.at(arm, 512), 3), *found, ", ".join(map(seeds, answered)))
+
+
+@block
 def lm_far_babi() -> Iterator[str]:
     yield from header("Task", "n", "Short", "At 131,072")
     for task, short in (("qa1", 512), ("qa2", 2048), ("qa3", 2048)):
