@@ -27,9 +27,8 @@ def demo_output() -> Iterator[str]:
 def training_output() -> Iterator[str]:
     final = [
         score
-        for score in scores("lm-far")
-        if score.seed == 6
-        and score.condition.get("corpus") == "validation"
+        for score in scores("lm-far-ruler")
+        if score.condition.get("corpus") == "validation"
         and score.metric in ("bits_per_byte", "context_gain", "accuracy")
     ]
     return printed(lambda: print_scores(final))

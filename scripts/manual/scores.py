@@ -114,6 +114,18 @@ def lm_far() -> Iterator[str]:
 
 
 @block
+def lm_far_ruler() -> Iterator[str]:
+    tasks = (*NEEDLE_TASKS, "niah_multikey_1", "niah_multivalue", "niah_multiquery", "ruler_vt")
+    yield from header("Tokens", *(f"`{task}`" for task in tasks))
+    for length in (512, 16_384):
+        cells = []
+        for task in tasks:
+            accuracy = Metric("lm-far-ruler", task, "accuracy", of={"sample": "limit 4"})
+            cells.append(seeds(accuracy.at("lm-far", length)))
+        yield row(f"{length:,}", *cells)
+
+
+@block
 def lm_far_ablation() -> Iterator[str]:
     study = "lm-far-ablation"
     bits = Metric(study, "perplexity", "bits_per_byte")
