@@ -23,6 +23,15 @@ HYBRIDS = {
     "lstm-after-attention": Hybrid("LSTM(Attn(x))", "0.05, 0.93"),
     "parallel": Hybrid("LSTM(x) + Attn(x)", "0.12, 0.95"),
 }
+PAPERS_AT_100 = {
+    "modulo-lstm": "1.00",
+    "modulo-transformer": "0.10",
+    "modulo-hybrid-block": "0.10",
+    "modulo-attention-after-lstm": "0.10",
+    "recall-lstm": "0.28",
+    "recall-transformer": "0.80",
+    "recall-hybrid-block": "0.92",
+}
 
 
 def generalizing(arm: str) -> str:
@@ -71,6 +80,19 @@ def dat_conditions() -> Iterator[str]:
     yield row(f"`{slowed}`", *result(slowed), gain(slowed, "hybrid-block"))
     yield row(f"`{plain}`", *result(plain), "")
     yield row("… delayed", *result(f"{plain}-delayed"), gain(f"{plain}-delayed", plain))
+
+
+@block
+def dat_single_tasks() -> Iterator[str]:
+    sums = Metric("dat-small", "modulo_only", "modulo_accuracy")
+    recall = Metric("dat-small", "recall_only", "recall_accuracy")
+    yield from header("Model", "Sum, 25 pairs", "Sum, 100", "Recall, 25", "Recall, 100")
+    for model in ("lstm", "transformer", *HYBRIDS):
+        cells = []
+        for metric, arm in ((sums, f"modulo-{model}"), (recall, f"recall-{model}")):
+            papers = f" *({PAPERS_AT_100[arm]})*" if arm in PAPERS_AT_100 else ""
+            cells += [seeds(metric.at(arm, 25)), seeds(metric.at(arm, 100)) + papers]
+        yield row(f"`{model}`", *cells)
 
 
 @block
