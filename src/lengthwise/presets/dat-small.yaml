@@ -45,7 +45,7 @@ study:
       model.layers:
         - &plain-lstm {mixer: lstm, mlp: false, residual: false}
         - &four-heads {<<: *attention, num_heads: 4}
-      model.intermediate_size: 192  # With fewer heads or a narrower MLP, ordinary runs do not fit.
+      model.intermediate_size: 192  # Four heads and a wider MLP help the ordinary runs to fit.
       # An LSTM that learns only the sum shuts out the keys, which attention then never sees.
       # Frozen embeddings and a curriculum over the keys prevent that. Attention needs all keys.
       train.task_curriculum: &keys
